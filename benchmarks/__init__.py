@@ -1,0 +1,1 @@
+"""Times scorebeam beside its peers. Run `benchmarks/run.sh`."""

@@ -1,0 +1,1 @@
+"""Models: an input schema, an output schema and `predict`. Knows Arrow, and nothing of Beam."""

@@ -1,0 +1,161 @@
+"""Converts a column to the type that a model needs, singling out the rows that do not fit."""
+
+import contextlib
+from typing import NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from scorebeam.models.errors import RequestError
+from scorebeam.models.feature import is_bytes, is_list, is_number, is_text
+
+Mask = npt.NDArray[np.bool_]
+
+MISSING_NUMBERS = ["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "None"]
+_NUMBER = r"^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity|nan)$"
+
+
+class Converted(NamedTuple):
+    values: pa.Array
+    """Null where the row is bad."""
+    bad: Mask | None = None
+
+
+def convert(column: pa.Array, wanted: pa.DataType) -> Converted:
+    """Raises RequestError if no value of the column's type could fit."""
+    found = column.type
+    if found == wanted and not (is_list(found) and column.values.null_count):
+        return Converted(column)
+    if column.null_count == len(column) > 0 or pa.types.is_null(found):
+        return Converted(pa.nulls(len(column), wanted))
+    if pa.types.is_dictionary(found):
+        return convert(column.dictionary_decode(), wanted)
+    if is_list(wanted):
+        return _to_list(column, wanted)
+    if is_list(found):
+        return _only_item(column, wanted)
+    if is_text(wanted) and is_bytes(found):
+        return _decode_utf8(column)
+    if is_number(wanted) and (is_text(found) or is_bytes(found)):
+        text, undecodable = convert(column, pa.string())
+        numbers, bad = _parse_numbers(text, wanted)
+        return Converted(numbers, either(bad, undecodable))
+    if is_number(wanted) and is_number(found):
+        return _cast_numbers(column, wanted)
+    if not is_number(wanted) and (is_text(found) or is_bytes(found) or pa.types.is_integer(found)):
+        return Converted((column.cast(pa.string()) if is_number(found) else column).cast(wanted))
+    raise RequestError(f"holds {found}, but the model needs {describe_type(wanted)}")
+
+
+def describe_type(type_: pa.DataType) -> str:
+    if pa.types.is_fixed_size_list(type_):
+        return f"a list of {type_.list_size} values, each {describe_type(type_.value_type)}"
+    if is_list(type_):
+        return f"a list of values, each {describe_type(type_.value_type)}"
+    if pa.types.is_integer(type_):
+        return "a whole number" if type_ == pa.int64() else f"a whole number ({type_})"
+    return "a number" if is_number(type_) else "text"
+
+
+def as_mask(flags: pa.Array) -> Mask:
+    mask: Mask = flags.fill_null(False).to_numpy(zero_copy_only=False)
+    return mask
+
+
+def either(first: Mask | None, second: Mask | None) -> Mask | None:
+    if first is None or second is None:
+        return second if first is None else first
+    return first | second
+
+
+def rows_holding(lists: pa.Array, items: Mask) -> Mask:
+    """Lifts a mask over `lists.flatten()` to the rows that hold those items."""
+    lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
+    rows = np.zeros(len(lists), dtype=np.bool_)
+    rows[np.repeat(np.arange(len(lists)), lengths)[items]] = True
+    return rows
+
+
+def _without(column: pa.Array, bad: Mask) -> Converted:
+    if not bad.any():
+        return Converted(column)
+    return Converted(column.take(pa.array(np.arange(len(column)), mask=bad)), bad)
+
+
+def _cast_numbers(column: pa.Array, wanted: pa.DataType) -> Converted:
+    if pa.types.is_decimal(column.type) and pa.types.is_floating(wanted):
+        # Arrow's direct cast can be a digit off, which would cross a threshold.
+        column = column.cast(pa.string()).cast(pa.float64())
+    if not pa.types.is_integer(wanted):
+        return Converted(column.cast(wanted, safe=False))
+    with contextlib.suppress(pa.ArrowInvalid):
+        return Converted(column.cast(wanted))
+    real = column.cast(pa.float64(), safe=False)
+    limits = np.iinfo(wanted.to_pandas_dtype())
+    numbers = real.to_numpy(zero_copy_only=False)
+    fits = (numbers == np.floor(numbers)) & (numbers >= limits.min) & (numbers < limits.max + 1.0)
+    # NaN is how pandas spells a missing integer.
+    whole = _without(column, ~fits).values.cast(wanted, safe=False)
+    return Converted(whole, ~fits & ~np.isnan(numbers))
+
+
+def _parse_numbers(text: pa.Array, wanted: pa.DataType) -> Converted:
+    # Reals go through float64, as they did on their way into the model's own library.
+    with contextlib.suppress(pa.ArrowInvalid):
+        if pa.types.is_floating(wanted):
+            return _cast_numbers(text.cast(pa.float64()), wanted)
+        return Converted(text.cast(wanted))
+    text = pc.utf8_trim_whitespace(text)
+    text = _without(text, as_mask(pc.is_in(text, pa.array(MISSING_NUMBERS)))).values
+    text = pc.ascii_lower(text)
+    for word, digit in ("true", "1"), ("false", "0"):
+        text = pc.if_else(pc.equal(text, word), digit, text)
+    text, garbled = _without(text, as_mask(pc.invert(pc.match_substring_regex(text, _NUMBER))))
+    if not pa.types.is_integer(wanted):
+        return Converted(_cast_numbers(text.cast(pa.float64()), wanted).values, garbled)
+    # Decimals hold every 64-bit integer exactly, which float64 does not.
+    reals = text.cast(pa.float64()).to_numpy(zero_copy_only=False)
+    usable = (reals == np.floor(reals)) & (np.abs(reals) < 1e20)
+    exact = pc.cast(_without(text, ~usable).values, pa.decimal128(38, 0), safe=False)
+    numbers, too_large = _cast_numbers(exact, wanted)
+    return Converted(numbers, either(~usable & ~np.isnan(reals), either(garbled, too_large)))
+
+
+def _decode_utf8(column: pa.Array) -> Converted:
+    with contextlib.suppress(pa.ArrowInvalid):
+        return Converted(column.cast(pa.string()))
+    bad = [
+        raw is not None and raw.decode(errors="ignore").encode() != raw for raw in column.tolist()
+    ]
+    readable = _without(column, np.array(bad))
+    return Converted(readable.values.cast(pa.string()), readable.bad)
+
+
+def _only_item(lists: pa.Array, wanted: pa.DataType) -> Converted:
+    lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
+    items = lists.flatten()
+    if (lengths != 1).any():
+        items = items.take(pa.array(np.cumsum(lengths) - 1, mask=lengths != 1))
+    values, bad = convert(items, wanted)
+    return Converted(values, either(bad, lengths > 1))
+
+
+def _to_list(column: pa.Array, wanted: pa.DataType) -> Converted:
+    size = wanted.list_size if pa.types.is_fixed_size_list(wanted) else None
+    if is_list(column.type):
+        lengths, items = pc.list_value_length(column).fill_null(0).to_numpy(), column.flatten()
+    elif size in (None, 1):
+        lengths, items = as_mask(column.is_valid()).astype(np.int32), column.drop_null()
+    else:
+        raise RequestError(f"holds {column.type}, but the model needs {describe_type(wanted)}")
+    items = convert(items, wanted.value_type).values
+    absent = column.is_null() if size is None else pa.array(lengths == 0)
+    offsets = pa.array(np.concatenate([[0], np.cumsum(lengths)]), pa.int32())
+    lists = pa.ListArray.from_arrays(offsets, items, mask=absent)
+    bad = np.zeros(len(lists), np.bool_) if size is None else (lengths != size) & (lengths != 0)
+    if items.null_count:
+        bad |= rows_holding(lists, as_mask(items.is_null()))
+    good = _without(lists, bad)
+    return Converted(good.values.cast(wanted), good.bad)

@@ -1,0 +1,54 @@
+"""Failures that the user can act on. Each message says what was found and what to do."""
+
+import difflib
+import importlib
+from collections.abc import Iterable
+from typing import Any
+
+
+class ScorebeamError(Exception):
+    """Shown as its message alone, with no traceback."""
+
+    exit_code = 1
+
+
+class RequestError(ScorebeamError, ValueError):
+    """The options, the model or the input cannot work."""
+
+    exit_code = 2
+
+
+class DataError(ScorebeamError, ValueError):
+    """The data failed a gate: bad rows, unmatched keys, too few rows or drift."""
+
+    exit_code = 3
+
+
+class LockedError(ScorebeamError):
+    """Another run holds the output folder."""
+
+    exit_code = 4
+
+
+def listed(names: Iterable[object], most: int = 12) -> str:
+    """Quotes names for a message, cutting a long list short."""
+    quoted = [f'"{name}"' for name in names]
+    more = f" and {len(quoted) - most:,} more" if len(quoted) > most else ""
+    return (", ".join(quoted[:most]) or "none") + more
+
+
+def nearest(name: str, candidates: Iterable[str]) -> str | None:
+    by_folded = {candidate.casefold(): candidate for candidate in candidates}
+    close = difflib.get_close_matches(name.casefold(), by_folded, n=1, cutoff=0.3)
+    return by_folded[close[0]] if close else None
+
+
+def import_extra(module: str, extra: str, purpose: str) -> Any:
+    """Imports an optional library, or says how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise RequestError(
+            f"{purpose} needs {module}, which did not import ({error}).\n"
+            f'Install it from your scorebeam checkout: pip install ".[{extra}]"'
+        ) from error

@@ -1,0 +1,49 @@
+"""What a model asks of one input column."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import pyarrow as pa
+
+
+@dataclass(frozen=True)
+class Feature:
+    name: str
+    type: pa.DataType
+    """A number, bool, string or binary type, or a list or fixed-size list of one."""
+    required: bool = False
+    """A null makes the row bad. Otherwise it reaches the model, as a missing value."""
+    categories: tuple[str | int | float, ...] | None = None
+    """Labels of `type`. The model receives each row's int32 position here, or null if unseen."""
+    also_accepts: tuple[pa.DataType, ...] = ()
+    """Types that the model reads as they are, which saves a conversion."""
+    underscored: bool = False
+    """The model's library wrote the spaces in this name as underscores."""
+
+    @cached_property
+    def labels(self) -> pa.Array:
+        return pa.array(self.categories, self.type)
+
+
+def is_list(type_: pa.DataType) -> bool:
+    return isinstance(type_, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+
+
+def is_text(type_: pa.DataType) -> bool:
+    return type_ in (pa.string(), pa.large_string(), pa.string_view())
+
+
+def is_bytes(type_: pa.DataType) -> bool:
+    return type_ in (pa.binary(), pa.large_binary(), pa.binary_view())
+
+
+def is_number(type_: pa.DataType) -> bool:
+    kinds = pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.types.is_boolean
+    return any(is_kind(type_) for is_kind in kinds)
+
+
+def item_type(type_: pa.DataType) -> pa.DataType:
+    """The type of the innermost values, under any lists and dictionaries."""
+    while is_list(type_) or pa.types.is_dictionary(type_):
+        type_ = type_.value_type
+    return type_

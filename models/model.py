@@ -1,0 +1,102 @@
+"""The interface that every kind of model has."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import pyarrow as pa
+
+from scorebeam.models.binding import bind_features
+from scorebeam.models.errors import DataError
+from scorebeam.models.feature import Feature
+from scorebeam.models.scoring import score_columns
+
+_ROWS_PER_TASK = 65_536
+
+
+class Model(ABC):
+    """Features in, outputs out, a row for a row. Safe to call from several threads."""
+
+    features: tuple[Feature, ...]
+    output_schema: pa.Schema
+    forwarded: tuple[str, ...] = ()
+    """Outputs that merely repeat the feature of the same name, such as an exported key."""
+    parses_examples: bool = False
+    """Whether `score_examples` works."""
+    threads: int | None = None
+
+    @abstractmethod
+    def score(self, features: pa.RecordBatch) -> pa.RecordBatch:
+        """Scores one or more rows that `features` describes, column for column.
+
+        Raises DataError if the values of some row make the model fail; callers find which.
+        """
+
+    def score_examples(self, serialized: pa.Array) -> pa.RecordBatch:
+        """Like `score`, for a binary array of tf.Example records."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def describe(self) -> dict[str, Any]:
+        """JSON facts for `inspect` and the manifest, starting with `kind` and `engine`."""
+
+    @property
+    def input_schema(self) -> pa.Schema:
+        return pa.schema(pa.field(f.name, f.type, nullable=not f.required) for f in self.features)
+
+    def predict(
+        self,
+        data: Any,
+        *,
+        bind: Mapping[str, str] | None = None,
+        allow_missing: Collection[str] = (),
+    ) -> pa.Table:
+        """Scores an Arrow table or batch, or a pandas or Polars frame, binding columns by name.
+
+        Raises RequestError if the columns do not fit, and DataError at the first bad row.
+        """
+        table = _needed_columns(data, self.features, bind, allow_missing)
+        columns = bind_features(self.features, table.schema.names, bind, allow_missing)
+
+        def predict_from(start: int) -> pa.RecordBatch:
+            scored = score_columns(self, as_batch(table.slice(start, _ROWS_PER_TASK)), columns)
+            if scored.bad_rows:
+                first = scored.bad_rows[0]
+                raise DataError(f"Row {start + first.position + 1:,}: {first.reason}.")
+            return scored.outputs
+
+        starts = range(0, table.num_rows, _ROWS_PER_TASK)
+        threads = min(self.threads or usable_cores(), len(starts))
+        if threads <= 1:
+            return pa.Table.from_batches(map(predict_from, starts), self.output_schema)
+        with ThreadPoolExecutor(threads) as pool:
+            return pa.Table.from_batches(pool.map(predict_from, starts), self.output_schema)
+
+
+def as_batch(data: pa.Table | pa.RecordBatch) -> pa.RecordBatch:
+    if isinstance(data, pa.RecordBatch):
+        return data
+    batches = data.to_batches() or [pa.RecordBatch.from_pylist([], data.schema)]
+    return batches[0] if len(batches) == 1 else pa.concat_batches(batches)
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _needed_columns(
+    data: Any,
+    features: tuple[Feature, ...],
+    bind: Mapping[str, str] | None,
+    allow_missing: Collection[str],
+) -> pa.Table | pa.RecordBatch:
+    if isinstance(data, pa.Table | pa.RecordBatch):
+        return data
+    if type(data).__module__.startswith("pandas"):
+        # Converted one by one: other columns may hold objects that Arrow has no type for.
+        names = {str(label): label for label in data.columns}
+        needed = bind_features(features, names, bind, allow_missing).values()
+        return pa.table({name: pa.array(data[names[name]], from_pandas=True) for name in needed})
+    return pa.table(data)

@@ -1,0 +1,40 @@
+"""Choices that a model file leaves to its user."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from scorebeam.models.errors import RequestError, listed
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelOptions:
+    """The keyword arguments of `load_model`. Each kind of model reads those that concern it."""
+
+    outputs: Sequence[str] = ()
+    """The outputs to give, in order. Empty means the model's default ones."""
+    signature: str | None = None
+    """The SavedModel signature. By default `predict`, else `serving_default`."""
+    binary: Sequence[str] = ()
+    """String outputs that hold bytes, not UTF-8 text."""
+    features: Sequence[str] = ()
+    """The feature names in training order, for a model that saved none."""
+    missing: float | None = None
+    """The number that stood for a missing value in training; XGBoost does not save it."""
+    rounds: int | None = None
+    """Boosting rounds to use; 0 is all. By default the best round, if the model records one."""
+    categories: Mapping[str, Sequence[str | int]] = field(default_factory=dict)
+    """Labels in code order, for each categorical feature whose list the model did not save."""
+    category_codes: bool = False
+    """The input holds the training codes of categorical features instead of their labels."""
+    trust_pickle: bool = False
+    """Allows a pickle, which can run any code as it loads."""
+    threads: int | None = None
+    """The most threads that one call to `predict` may use. By default, every core."""
+
+    def choose_outputs(self, available: Sequence[str], default: Sequence[str]) -> list[str]:
+        if unknown := [name for name in self.outputs if name not in available]:
+            raise RequestError(
+                f"The model has no output {listed(unknown)}. "
+                f"Choose --outputs from {listed(available, most=40)}."
+            )
+        return list(dict.fromkeys(self.outputs or default))

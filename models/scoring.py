@@ -1,0 +1,164 @@
+"""Scores the rows of a batch that can be scored, and says why each of the others cannot."""
+
+from __future__ import annotations
+
+import json
+import reprlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from scorebeam.models.conversion import Mask, as_mask, convert, describe_type, rows_holding
+from scorebeam.models.errors import DataError, RequestError
+from scorebeam.models.feature import Feature, is_list, item_type
+
+if TYPE_CHECKING:
+    from scorebeam.models.model import Model
+
+
+class BadRow(NamedTuple):
+    position: int
+    column: str | None
+    reason: str
+
+
+@dataclass
+class Scored:
+    outputs: pa.RecordBatch
+    """One row for each good row, in order."""
+    bad_rows: list[BadRow] = field(default_factory=list)
+    """In row order, with one reason each."""
+    unseen: dict[str, int] = field(default_factory=dict)
+    """For each categorical feature, the rows whose label the model never saw."""
+
+
+def score_columns(model: Model, batch: pa.RecordBatch, columns: Mapping[str, str]) -> Scored:
+    """`columns` maps feature names to the batch's; a feature that it lacks is all null."""
+    bad: dict[int, BadRow] = {}
+    unseen: dict[str, int] = {}
+    arrays = []
+    for feature in model.features:
+        name = columns.get(feature.name)
+        column = pa.nulls(batch.num_rows) if name is None else batch.column(name)
+        arrays.append(_conform(column, name or feature.name, feature, bad, unseen))
+    names = [feature.name for feature in model.features]
+    outputs = _score_good_rows(model, model.score, pa.RecordBatch.from_arrays(arrays, names), bad)
+    return Scored(outputs, sorted(bad.values()), unseen)
+
+
+def score_examples(model: Model, serialized: pa.Array) -> Scored:
+    bad: dict[int, BadRow] = {}
+    outputs = _score_good_rows(model, model.score_examples, serialized, bad)
+    return Scored(outputs, sorted(bad.values()))
+
+
+def good_rows(count: int, bad_indices: Any) -> Mask:
+    good = np.ones(count, dtype=np.bool_)
+    good[list(bad_indices)] = False
+    return good
+
+
+def shown(value: object) -> str:
+    """A cell's value for a message: short, and on one line."""
+    if isinstance(value, bytes):
+        value = value.decode(errors="backslashreplace")
+    if isinstance(value, str):
+        return json.dumps(value[:40] + "…" * (len(value) > 40), ensure_ascii=False)
+    return reprlib.repr(value)
+
+
+def _conform(
+    column: pa.Array, name: str, feature: Feature, bad: dict[int, BadRow], unseen: dict[str, int]
+) -> pa.Array:
+    values, misfits = column, None
+    try:
+        if feature.categories is not None:
+            values, misfits, strangers = _encode(column, feature)
+            if strangers:
+                unseen[feature.name] = strangers
+        elif column.type not in feature.also_accepts:
+            values, misfits = convert(column, feature.type)
+    except RequestError as error:
+        raise RequestError(
+            f'Column "{name}" {error}.\n'
+            f"Convert the column, or name another with --bind {feature.name}=COLUMN."
+        ) from None
+    if misfits is not None and misfits.any():
+        needs = describe_type(feature.type)
+        rows = np.flatnonzero(misfits).tolist()
+        for row, value in zip(rows, column.filter(misfits).to_pylist(), strict=True):
+            reason = f'column "{name}" holds {shown(value)}, but the model needs {needs}'
+            bad.setdefault(row, BadRow(row, name, reason))
+    if feature.required and values.null_count:
+        reason = f'column "{name}" is empty, but the model needs {describe_type(feature.type)}'
+        for row in np.flatnonzero(as_mask(values.is_null())).tolist():
+            bad.setdefault(row, BadRow(row, name, reason))
+    return values
+
+
+def _encode(column: pa.Array, feature: Feature) -> tuple[pa.Array, Mask | None, int]:
+    """Labels as their training codes, the rows that hold no label at all, and the unseen count."""
+    indices = None
+    if pa.types.is_dictionary(column.type):
+        column, indices = column.dictionary, column.indices
+    labels, misfits = convert(column, feature.type)
+    codes = pc.index_in(labels, feature.labels)
+    absent = pc.is_null(labels, nan_is_null=True)
+    if indices is not None:
+        codes, absent = codes.take(indices), absent.take(indices).fill_null(True)
+        misfits = None if misfits is None else as_mask(pa.array(misfits).take(indices))
+    return codes, misfits, codes.null_count - absent.true_count
+
+
+def _score_good_rows(
+    model: Model, score: Callable[[Any], pa.RecordBatch], rows: Any, bad: dict[int, BadRow]
+) -> pa.RecordBatch:
+    """Adds to `bad` the rows that make the model fail or come out as NaN."""
+    indices = np.arange(len(rows))
+    if bad:
+        good = good_rows(len(rows), bad)
+        rows, indices = rows.filter(good), indices[good]
+    pieces = []
+    pending = [(0, len(rows))] if len(rows) else []
+    while pending:  # Halving finds a failing row in a logarithmic number of calls.
+        start, stop = pending.pop()
+        try:
+            outputs = score(rows if stop - start == len(rows) else rows[start:stop])
+        except DataError as error:
+            if stop - start > 1:
+                pending += [((start + stop) // 2, stop), (start, (start + stop) // 2)]
+            else:
+                row = int(indices[start])
+                bad[row] = BadRow(row, None, f"the model failed on it: {error}")
+        else:
+            pieces.append(_without_nan(model, outputs, indices[start:stop], bad))
+    if len(pieces) == 1:
+        return pieces[0]
+    return pa.concat_batches([pa.RecordBatch.from_pylist([], model.output_schema), *pieces])
+
+
+def _without_nan(
+    model: Model, outputs: pa.RecordBatch, indices: Any, bad: dict[int, BadRow]
+) -> pa.RecordBatch:
+    spoiled = np.zeros(outputs.num_rows, dtype=np.bool_)
+    for name, column in zip(outputs.schema.names, outputs.columns, strict=True):
+        if pa.types.is_floating(item_type(column.type)) and name not in model.forwarded:
+            rows = _nan_rows(column)
+            if rows is not None:
+                spoiled |= rows
+                reason = f'the model\'s output "{name}" came out as NaN'
+                for row in indices[rows].tolist():
+                    bad.setdefault(row, BadRow(row, None, reason))
+    return outputs.filter(~spoiled) if spoiled.any() else outputs
+
+
+def _nan_rows(column: pa.Array) -> Mask | None:
+    if is_list(column.type):
+        items = _nan_rows(column.flatten())
+        return None if items is None else rows_holding(column, items)
+    nan: Mask = np.isnan(column.to_numpy(zero_copy_only=False))
+    return nan if nan.any() else None

@@ -1,0 +1,7 @@
+#!/usr/bin/env bash
+# Sets up .venv and runs the tests. Arguments go to pytest.
+set -euo pipefail
+source "$(dirname "$0")/scripts/environment.sh"
+use_environment requirements-dev.txt
+cd "$root"
+exec pytest --numprocesses 2 --dist loadfile "$@"

@@ -1,0 +1,24 @@
+"""Batch prediction on Apache Beam. Importing this package loads neither Beam nor TensorFlow."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from scorebeam.models.errors import DataError, LockedError, RequestError, ScorebeamError
+    from scorebeam.models.loading import load_model
+
+__all__ = ["DataError", "LockedError", "RequestError", "ScorebeamError", "load_model"]
+
+_HOMES = {
+    "DataError": "models.errors",
+    "LockedError": "models.errors",
+    "RequestError": "models.errors",
+    "ScorebeamError": "models.errors",
+    "load_model": "models.loading",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'scorebeam' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"scorebeam.{_HOMES[name]}"), name)

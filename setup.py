@@ -1,0 +1,13 @@
+"""Installs the three top-level folders under `scorebeam`, clear of users' own `models`."""
+
+from setuptools import find_packages, setup
+
+LAYERS = ["models", "transforms", "pipeline"]
+
+layer_packages = find_packages(include=[*LAYERS, *(f"{layer}.*" for layer in LAYERS)])
+
+setup(
+    packages=["scorebeam", *(f"scorebeam.{package}" for package in layer_packages)],
+    package_dir={"scorebeam": "scorebeam"} | {f"scorebeam.{layer}": layer for layer in LAYERS},
+    package_data={"": ["py.typed", "*.jinja"]},
+)

@@ -1,0 +1,18 @@
+import os
+
+from hypothesis import settings
+
+# Before any library loads: no test may look for cloud credentials or a metadata server.
+os.environ.update(
+    AWS_ACCESS_KEY_ID="testing",
+    AWS_SECRET_ACCESS_KEY="testing",
+    AWS_DEFAULT_REGION="us-east-1",
+    AWS_EC2_METADATA_DISABLED="true",
+    NO_GCE_CHECK="true",
+    TF_CPP_MIN_LOG_LEVEL="3",
+    # The tests already fill the cores; spinning OpenMP threads would only slow them.
+    OMP_NUM_THREADS="1",
+)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
