@@ -1,0 +1,138 @@
+"""Reads a SavedModel folder: one signature, its graph, and the steps that make it ready to run."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from google.protobuf import message, text_format
+
+from scorebeam.models.errors import RequestError, listed
+from scorebeam.models.saved_model.graph import Graph, Shape, as_shape, node_name
+from scorebeam.models.saved_model.inlining import inline_calls
+from scorebeam.models.saved_model.runtime import tf
+
+# isort: split
+from tensorflow.core.protobuf import meta_graph_pb2, saved_model_pb2
+
+_INIT_SIGNATURE = "__saved_model_init_op"
+
+
+class Tensor(NamedTuple):
+    name: str
+    dtype: Any
+    shape: Shape | None
+
+
+@dataclass
+class Export:
+    graph: Graph
+    ops: dict[str, Any]
+    """The definitions of the graph's ops, by name."""
+    made_with: str
+    signature: str
+    signatures: list[str]
+    inputs: dict[str, Any]
+    """TensorInfo protos."""
+    outputs: dict[str, Tensor | None]
+    """None for a sparse or ragged output."""
+    checkpoint: str
+    files: dict[str, str]
+    """The paths to feed to the `setup` nodes, by tensor."""
+    setup: list[str]
+    """The nodes that restore the variables and fill the tables, in order."""
+
+
+def read_export(path: Path, signature: str | None) -> Export:
+    meta_graph = _serving_graph(_read_proto(path))
+    signatures = sorted(name for name in meta_graph.signature_def if not name.startswith("__"))
+    signature = _choose_signature(signatures, signature)
+    definition = meta_graph.signature_def[signature]
+    graph_def = meta_graph.graph_def
+    graph = Graph(graph_def.node, graph_def.library, graph_def.versions)
+    ops = {op.name: op for op in meta_graph.meta_info_def.stripped_op_list.op}
+
+    dense = {name: info for name, info in definition.outputs.items() if info.name}
+    inlined = inline_calls(graph, [info.name for info in dense.values()], ops)
+    outputs: dict[str, Tensor | None] = dict.fromkeys(sorted(definition.outputs))
+    for (name, info), tensor in zip(dense.items(), inlined, strict=True):
+        outputs[name] = Tensor(tensor, tf.as_dtype(info.dtype), as_shape(info.tensor_shape))
+
+    checkpoint = str(path / "variables" / "variables")
+    files, setup = _assets(meta_graph, path), _initializers(meta_graph)
+    if meta_graph.saver_def.restore_op_name:
+        files[meta_graph.saver_def.filename_tensor_name] = checkpoint
+        setup.insert(0, meta_graph.saver_def.restore_op_name)
+    return Export(
+        graph=graph,
+        ops=ops,
+        made_with=meta_graph.meta_info_def.tensorflow_version,
+        signature=signature,
+        signatures=signatures,
+        inputs=dict(sorted(definition.inputs.items())),
+        outputs=outputs,
+        checkpoint=checkpoint,
+        files=files,
+        setup=setup,
+    )
+
+
+def damaged(reason: object) -> RequestError:
+    return RequestError(f"the export is damaged ({reason}). Copy or export the model again.")
+
+
+def _read_proto(path: Path) -> Any:
+    proto = saved_model_pb2.SavedModel()
+    try:
+        if (path / "saved_model.pb").exists():
+            proto.ParseFromString((path / "saved_model.pb").read_bytes())
+        else:
+            text_format.Parse((path / "saved_model.pbtxt").read_bytes(), proto)
+    except (message.DecodeError, text_format.ParseError, UnicodeDecodeError):
+        raise damaged("its graph file cannot be decoded") from None
+    return proto
+
+
+def _serving_graph(saved_model: Any) -> Any:
+    by_tags = {",".join(graph.meta_info_def.tags): graph for graph in saved_model.meta_graphs}
+    if not by_tags:
+        raise damaged("it holds no graph")
+    if "serve" not in by_tags and len(by_tags) > 1:
+        raise RequestError(
+            f'the export has graphs tagged {listed(by_tags)}, but none tagged "serve" alone. '
+            "Export the model for serving on a CPU."
+        )
+    return by_tags.get("serve", saved_model.meta_graphs[0])
+
+
+def _choose_signature(signatures: list[str], wanted: str | None) -> str:
+    if not signatures:
+        raise RequestError(
+            "the export has no signatures. Export it again with tf.saved_model.save(..., "
+            "signatures=...), or with model.export() for a Keras model."
+        )
+    for name in [wanted] if wanted else ["predict", "serving_default"]:
+        if name in signatures:
+            return name
+    if not wanted and len(signatures) == 1:
+        return signatures[0]
+    raise RequestError(
+        f'the export has no signature "{wanted or "serving_default"}". '
+        f"Choose --signature from {listed(signatures, most=40)}."
+    )
+
+
+def _assets(meta_graph: Any, path: Path) -> dict[str, str]:
+    packed = meta_graph.collection_def["saved_model_assets"].any_list.value
+    assets = meta_graph.asset_file_def or [
+        meta_graph_pb2.AssetFileDef.FromString(asset.value) for asset in packed
+    ]
+    return {asset.tensor_info.name: str(path / "assets" / asset.filename) for asset in assets}
+
+
+def _initializers(meta_graph: Any) -> list[str]:
+    if _INIT_SIGNATURE in meta_graph.signature_def:
+        return [node_name(meta_graph.signature_def[_INIT_SIGNATURE].outputs[_INIT_SIGNATURE].name)]
+    for collection in "saved_model_main_op", "legacy_init_op":
+        if names := meta_graph.collection_def[collection].node_list.value:
+            return [node_name(name) for name in names]
+    return []

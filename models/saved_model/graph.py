@@ -1,0 +1,112 @@
+"""Questions about a GraphDef, answered without importing it into TensorFlow."""
+
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from scorebeam.models.errors import RequestError
+from scorebeam.models.saved_model.runtime import tf
+
+Node = Any  # A NodeDef.
+Array = npt.NDArray[Any]
+Shape = tuple[int, ...]  # -1 where a size is unknown.
+
+_SAME_VALUES = {"Identity", "Reshape", "Squeeze", "ExpandDims", "EnsureShape", "StopGradient"}
+_SAME_VALUES |= {"Snapshot", "Enter", "PreventGradient"}
+
+
+def node_name(reference: str) -> str:
+    return reference.removeprefix("^").partition(":")[0]
+
+
+def tensor_name(reference: str) -> str:
+    return reference if ":" in reference else f"{reference}:0"
+
+
+def data_inputs(node: Node) -> list[str]:
+    return [tensor_name(name) for name in node.input if not name.startswith("^")]
+
+
+def as_shape(proto: Any) -> Shape | None:
+    return None if proto.unknown_rank else tuple(dim.size for dim in proto.dim)
+
+
+class Graph:
+    """Nodes by name, and the functions that they may call."""
+
+    def __init__(self, nodes: Iterable[Node], library: Any, versions: Any) -> None:
+        self.nodes = {node.name: node for node in nodes}
+        self.library = library
+        self.versions = versions
+        self.functions = {function.signature.name: function for function in library.function}
+
+    def node(self, reference: str) -> Node:
+        if (node := self.nodes.get(node_name(reference))) is None:
+            raise RequestError(
+                f'the export is damaged: its graph has no node "{node_name(reference)}". '
+                "Export the model again."
+            )
+        return node
+
+    def needed(self, targets: Iterable[str], fed: Collection[str] = ()) -> list[Node]:
+        """The nodes that run to compute `targets`, when the tensors `fed` are given."""
+        found: dict[str, Node] = {}
+        pending = list(targets)
+        while pending:
+            reference = pending.pop()
+            if node_name(reference) not in found and tensor_name(reference) not in fed:
+                node = found[node_name(reference)] = self.node(reference)
+                pending += node.input
+        return list(found.values())
+
+    def source(self, tensor: str) -> str:
+        """The earliest tensor with the same values in the same order, in whatever shape."""
+        for _ in self.nodes:  # Bounded, since a damaged graph may have a cycle.
+            node = self.node(tensor)
+            if node.op not in _SAME_VALUES and node.op != "IdentityN":
+                break
+            tensor = node.input[int(tensor.partition(":")[2] or 0)]
+        return tensor_name(tensor)
+
+    def constant(self, tensor: str) -> Array | None:
+        """A tensor's values, flat, if the graph spells them out."""
+        node = self.node(self.source(tensor))
+        return np.ravel(tf.make_ndarray(node.attr["value"].tensor)) if node.op == "Const" else None
+
+    def called_by(self, nodes: Iterable[Node]) -> list[Any]:
+        """The functions that the nodes call, directly or not."""
+        found: dict[str, Any] = {}
+        pending = list(nodes)
+        while pending:
+            for name in _function_names(pending.pop()):
+                if name in self.functions and name not in found:
+                    found[name] = self.functions[name]
+                    pending += found[name].node_def
+        return list(found.values())
+
+    def graph_def(self, nodes: list[Node]) -> Any:
+        """The nodes and their functions, free of the devices that they were trained on."""
+        result = tf.compat.v1.GraphDef(node=nodes, versions=self.versions)
+        result.library.function.extend(self.called_by(nodes))
+        for body in result.node, *(function.node_def for function in result.library.function):
+            for node in body:
+                node.ClearField("device")
+                node.attr.pop("_class", None)
+        return result
+
+
+def placeholder(name: str, dtype: Any, shape: Shape | None) -> Node:
+    node = tf.compat.v1.NodeDef(name=name, op="Placeholder")
+    node.attr["dtype"].type = dtype.as_datatype_enum
+    sizes = None if shape is None else [None if size < 0 else size for size in shape]
+    node.attr["shape"].shape.CopyFrom(tf.TensorShape(sizes).as_proto())
+    return node
+
+
+def _function_names(node: Node) -> Iterator[str]:
+    yield node.op
+    for value in node.attr.values():
+        yield value.func.name
+        yield from (function.name for function in value.list.func)

@@ -1,0 +1,98 @@
+"""Replaces function calls by their bodies, so that a TensorFlow 2 graph reads like any other."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from scorebeam.models.saved_model.graph import Graph, Node, data_inputs, node_name, tensor_name
+from scorebeam.models.saved_model.runtime import tf
+
+_CALLS = ("PartitionedCall", "StatefulPartitionedCall")
+_MAX_DEPTH = 100
+
+
+def inline_calls(graph: Graph, targets: Sequence[str], ops: Mapping[str, Any]) -> list[str]:
+    """Inlines the calls that `targets` need, and returns the targets' new names.
+
+    `ops` holds the OpDefs by name. Loops and conditionals keep their functions.
+    """
+    for _ in range(_MAX_DEPTH):
+        calls = [node for node in graph.needed(targets) if _can_inline(graph, node, ops)]
+        if not calls:
+            break
+        moved: dict[str, str] = {}
+        for call in calls:
+            moved |= _inline(graph, call, ops)
+        for node in graph.nodes.values():
+            node.input[:] = [moved.get(tensor_name(name), name) for name in node.input]
+        targets = [moved.get(name, name) for name in targets]
+    return list(targets)
+
+
+def function_body(
+    function: Any, scope: str, arguments: Iterable[str], ops: Mapping[str, Any]
+) -> tuple[list[Node], list[str]]:
+    """A function's nodes as they would be in a graph, and the tensors that it returns."""
+    names = dict(zip((arg.name for arg in function.signature.input_arg), arguments, strict=True))
+    originals = {node.name: node for node in function.node_def}
+
+    def renamed(reference: str) -> str:
+        if reference.startswith("^"):
+            return "^" + node_name(names.get(reference[1:], f"{scope}/{reference[1:]}"))
+        if node_name(reference) in names:
+            return names[node_name(reference)]
+        name, output, index = reference.split(":")
+        first = _first_index(originals[name], output, ops[originals[name].op])
+        return f"{scope}/{name}:{first + int(index)}"
+
+    nodes = []
+    for original in function.node_def:
+        node = tf.compat.v1.NodeDef(name=f"{scope}/{original.name}", op=original.op)
+        node.attr.MergeFrom(original.attr)
+        node.input.extend(map(renamed, original.input))
+        nodes.append(node)
+    return nodes, [renamed(function.ret[arg.name]) for arg in function.signature.output_arg]
+
+
+def _can_inline(graph: Graph, call: Node, ops: Mapping[str, Any]) -> bool:
+    if call.op not in _CALLS or call.attr["f"].func.name not in graph.functions:
+        return False
+    function = graph.functions[call.attr["f"].func.name]
+    compiled = "_XlaMustCompile" in call.attr and call.attr["_XlaMustCompile"].b
+    return not compiled and all(node.op in ops for node in function.node_def)
+
+
+def _inline(graph: Graph, call: Node, ops: Mapping[str, Any]) -> dict[str, str]:
+    """Returns where each of the call's outputs has moved."""
+    function = graph.functions[call.attr["f"].func.name]
+    scope = f"{call.name}/inlined"
+    nodes, results = function_body(function, scope, data_inputs(call), ops)
+    before = [name for name in call.input if name.startswith("^")]
+    effects = [f"^{scope}/{name}" for name in function.control_ret.values()]
+    for node in nodes:
+        node.input.extend(before)
+    # The call's name now stands for its side effects, which other nodes may wait on.
+    nodes.append(tf.compat.v1.NodeDef(name=call.name, op="NoOp", input=before + effects))
+    moved = {}
+    for index, (result, dtype) in enumerate(zip(results, call.attr["Tout"].list.type, strict=True)):
+        name = f"{call.name}/result_{index}"
+        nodes.append(
+            tf.compat.v1.NodeDef(name=name, op="Identity", input=[result, f"^{call.name}"])
+        )
+        nodes[-1].attr["T"].type = dtype
+        moved[f"{call.name}:{index}"] = f"{name}:0"
+    graph.nodes.update((node.name, node) for node in nodes)
+    return moved
+
+
+def _first_index(node: Node, output: str, op: Any) -> int:
+    """A function names an op's outputs by group, and a graph numbers them straight through."""
+    attrs = {attr.name: attr.default_value for attr in op.attr} | dict(node.attr)
+    index = 0
+    for group in op.output_arg:
+        if group.name == output:
+            break
+        if group.type_list_attr:
+            index += len(attrs[group.type_list_attr].list.type)
+        else:
+            index += attrs[group.number_attr].i if group.number_attr else 1
+    return index

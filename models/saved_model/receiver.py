@@ -1,0 +1,160 @@
+"""Finds where rows enter a signature: at its inputs, or behind them at a tf.Example parse op."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import pyarrow as pa
+
+from scorebeam.models.conversion import convert
+from scorebeam.models.errors import RequestError
+from scorebeam.models.feature import Feature, item_type
+from scorebeam.models.saved_model.export import Export
+from scorebeam.models.saved_model.graph import Array, Graph, Node, as_shape, node_name, tensor_name
+from scorebeam.models.saved_model.inlining import function_body
+from scorebeam.models.saved_model.inputs import Dense, Input, Sparse, arrow_type
+from scorebeam.models.saved_model.parsing import PARSE_OPS, parsed_inputs
+from scorebeam.models.saved_model.runtime import tf
+
+
+@dataclass
+class Receiver:
+    raw: list[Input] = field(default_factory=list)
+    """The signature's own inputs, but for the one that takes Examples."""
+    examples: Dense | None = None
+    parsed: list[Input] = field(default_factory=list)
+    """What the graph reads from those Examples."""
+    bypasses_parsing: bool = False
+    """Columns go in at the parse op's outputs. Otherwise they are serialized first."""
+    batch_size: int | None = None
+    """Set if the signature takes only this many rows."""
+
+    @property
+    def features(self) -> tuple[Feature, ...]:
+        features: dict[str, Feature] = {}
+        for input_ in self.raw + self.parsed:
+            feature = features.setdefault(input_.name, input_.feature)
+            if feature != input_.feature:  # Parsed twice, in different ways.
+                features[input_.name] = Feature(input_.name, pa.list_(item_type(feature.type)))
+        return tuple(features[name] for name in sorted(features))
+
+    @property
+    def sequences(self) -> list[str]:
+        """The features that a batch of rows of different lengths would have to pad."""
+        return [i.name for i in self.raw + self.parsed if isinstance(i, Dense) and -1 in i.shape]
+
+    def feeds(self, batch: pa.RecordBatch) -> dict[str, Array]:
+        feeds: dict[str, Array] = {}
+        for input_ in self.raw + self.parsed if self.bypasses_parsing else self.raw:
+            feeds.update(zip(input_.tensors, input_.arrays(batch[input_.name]), strict=True))
+        if self.examples and not self.bypasses_parsing:
+            feeds |= self.example_feeds(self._serialize(batch))
+        return feeds
+
+    def example_feeds(self, serialized: pa.Array) -> dict[str, Array]:
+        assert self.examples
+        return {self.examples.tensors[0]: self.examples.arrays(serialized)[0]}
+
+    def _serialize(self, batch: pa.RecordBatch) -> pa.Array:
+        from tfx_bsl.coders.example_coder import RecordBatchToExamples
+
+        lists = {
+            input_.name: convert(batch[input_.name], pa.list_(arrow_type(input_.dtype))).values
+            for input_ in self.parsed
+        }
+        return pa.array(RecordBatchToExamples(pa.record_batch(lists)), pa.binary())
+
+
+def find_receiver(export: Export, targets: Sequence[str]) -> Receiver:
+    """Leaves out the inputs and features that the tensors `targets` do not depend on."""
+    graph = export.graph
+    infos = export.inputs.values()
+    fed = {tensor_name(info.name) for info in infos if info.name}
+    nodes = graph.needed(targets, fed)
+    used = {tensor_name(name) for node in nodes for name in node.input} | set(targets)
+    receiver = Receiver()
+    for name, info in export.inputs.items():
+        if (input_ := _signature_input(export, name, used)) is not None:
+            receiver.raw.append(input_)
+            rows = (as_shape(info.tensor_shape) or [-1])[0]
+            receiver.batch_size = rows if rows > 0 else receiver.batch_size
+
+    parse_ops = [node for node in nodes if node.op in PARSE_OPS]
+    nested = list(_parsed_in_functions(export, nodes))
+    receiver.examples = _examples_input(graph, receiver.raw, parse_ops, bool(nested))
+    if receiver.examples is None:
+        return receiver
+    receiver.raw.remove(receiver.examples)
+    parsed = [input_ for node in parse_ops for input_ in parsed_inputs(graph, node)]
+    receiver.parsed = [input_ for input_ in parsed if used.intersection(input_.tensors)] + nested
+    receiver.bypasses_parsing = not nested and _can_bypass(graph, receiver, parse_ops, targets)
+    if not receiver.bypasses_parsing:  # The op runs whole, and misses what it requires.
+        receiver.parsed += [i for i in parsed if i.feature.required and i not in receiver.parsed]
+    return receiver
+
+
+def _signature_input(export: Export, name: str, used: set[str]) -> Input | None:
+    info = export.inputs[name]
+    parts = info.coo_sparse
+    sparse = parts.indices_tensor_name, parts.values_tensor_name, parts.dense_shape_tensor_name
+    tensors = tuple(map(tensor_name, sparse if parts.values_tensor_name else [info.name]))
+    if not info.HasField("composite_tensor") and not used.intersection(tensors):
+        return None
+    shape = as_shape(info.tensor_shape)
+    if shape == () and export.graph.node(tensors[0]).op == "PlaceholderWithDefault":
+        return None
+    if not info.HasField("composite_tensor") and arrow_type(tf.as_dtype(info.dtype)):
+        if len(tensors) > 1 and (shape is None or len(shape) == 2):
+            return Sparse(name, tf.as_dtype(info.dtype), tensors)
+        if len(tensors) == 1 and shape != () and (shape or ())[1:].count(-1) <= 1:
+            return Dense(name, tf.as_dtype(info.dtype), tensors, (shape or ())[1:])
+    raise RequestError(
+        f'the input "{name}" of signature "{export.signature}" cannot be fed from a column. It '
+        "must hold numbers or strings, with a batch dimension and at most one other unknown size. "
+        "Choose another --signature, or export the model with such an input."
+    )
+
+
+def _parsed_in_functions(export: Export, nodes: list[Node]) -> Iterator[Input]:
+    """The features of parse ops in loops and conditionals."""
+    for function in export.graph.called_by(nodes):
+        if any(node.op in PARSE_OPS for node in function.node_def):
+            arguments = [f"argument_{i}" for i in range(len(function.signature.input_arg))]
+            body, _ = function_body(function, "body", arguments, export.ops)
+            body += [tf.compat.v1.NodeDef(name=name, op="Placeholder") for name in arguments]
+            graph = Graph(body, export.graph.library, export.graph.versions)
+            for node in body:
+                if node.op in PARSE_OPS:
+                    for input_ in parsed_inputs(graph, node):
+                        yield dataclasses.replace(input_, tensors=())
+
+
+def _examples_input(
+    graph: Graph, inputs: list[Input], parse_ops: list[Node], parses_in_functions: bool
+) -> Dense | None:
+    strings = [i for i in inputs if isinstance(i, Dense) and i.feature.type == pa.binary()]
+    if not parses_in_functions:
+        upstream = graph.needed(node.input[0] for node in parse_ops)
+        if any(node.op.startswith("Decode") for node in upstream):
+            return None  # The input holds Examples in some encoding, which only the graph knows.
+        names = {node.name for node in upstream}
+        strings = [input_ for input_ in strings if node_name(input_.tensors[0]) in names]
+    return strings[0] if len(strings) == 1 else None
+
+
+def _can_bypass(
+    graph: Graph, receiver: Receiver, parse_ops: list[Node], targets: Sequence[str]
+) -> bool:
+    assert receiver.examples
+    serialized = receiver.examples.tensors[0]
+    outputs = {tensor for input_ in receiver.parsed for tensor in input_.tensors}
+    still_needed = graph.needed(targets, outputs)
+    return (
+        all(node.op != "ParseSingleExample" for node in parse_ops)
+        and all(graph.source(node.input[0]) == graph.source(serialized) for node in parse_ops)
+        and all(node.name != node_name(serialized) for node in still_needed)
+        and len({input_.name for input_ in receiver.parsed}) == len(receiver.parsed)
+        and all(
+            i.required or i.default is not None for i in receiver.parsed if isinstance(i, Dense)
+        )
+    )

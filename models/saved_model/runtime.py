@@ -1,0 +1,30 @@
+"""Imports TensorFlow without its start-up messages. Import `tf` from here, and before its parts."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+
+__all__ = ["tf"]
+
+_STDERR = 2
+
+
+@contextlib.contextmanager
+def _stderr_closed() -> Iterator[None]:
+    """TensorFlow's libraries log as they load, before they read their log level."""
+    saved = os.dup(_STDERR)
+    try:
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), _STDERR)
+        yield
+    finally:
+        os.dup2(saved, _STDERR)
+        os.close(saved)
+
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+# Otherwise the first session's thread count would hold for the whole process.
+os.environ.setdefault("TF_OVERRIDE_GLOBAL_THREADPOOL", "true")
+
+with _stderr_closed():
+    import tensorflow as tf

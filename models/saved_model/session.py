@@ -1,0 +1,98 @@
+"""Runs the part of an export that some tensors need, and translates TensorFlow's errors."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from scorebeam.models.errors import DataError, RequestError, ScorebeamError
+from scorebeam.models.saved_model.export import Export, damaged
+from scorebeam.models.saved_model.graph import Array, node_name
+from scorebeam.models.saved_model.parsing import parse_only
+from scorebeam.models.saved_model.receiver import Receiver
+from scorebeam.models.saved_model.runtime import tf
+
+_MISSING_OP = r"Op type not registered '(\w+)'|No OpKernel was registered to support Op '(\w+)'"
+_PYTHON_OPS = ("PyFunc", "PyFuncStateless", "EagerPyFunc")
+
+
+class Session:
+    """Tensors go by their names in the export."""
+
+    def __init__(
+        self, export: Export, receiver: Receiver, targets: Sequence[str], threads: int | None
+    ) -> None:
+        # TensorFlow takes -1 to mean the calling thread, and 0 to mean every core.
+        config = tf.compat.v1.ConfigProto(
+            intra_op_parallelism_threads=1 if threads else 0,
+            inter_op_parallelism_threads=-1,
+            device_count={"GPU": 0},
+        )
+        try:
+            with tf.Graph().as_default() as graph:
+                self._tensors = _import(export, receiver, targets)
+            self._session = tf.compat.v1.Session(graph=graph, config=config)
+            files = {name: path for name, path in export.files.items() if name in self._tensors}
+            for node in export.setup:
+                self._session.run(node, files)
+        except RequestError:
+            raise
+        except (tf.errors.OpError, ValueError) as error:
+            raise _load_error(error) from None
+
+    def run(self, fetches: Sequence[str], feeds: Mapping[str, Array]) -> list[Array]:
+        tensors = self._tensors
+        try:
+            arrays: list[Array] = self._session.run(
+                [tensors[name] for name in fetches],
+                {tensors[name]: values for name, values in feeds.items()},
+            )
+        except (tf.errors.InvalidArgumentError, tf.errors.OutOfRangeError) as error:
+            raise DataError(_reason(error)) from None
+        except tf.errors.OpError as error:
+            raise ScorebeamError(f"TensorFlow could not run the model: {_reason(error)}") from None
+        return arrays
+
+
+def _import(export: Export, receiver: Receiver, targets: Sequence[str]) -> dict[str, Any]:
+    """Fills the default graph, and returns the tensors to feed or fetch by their old names."""
+    inputs = receiver.raw + ([receiver.examples] if receiver.examples else [])
+    fed = [tensor for input_ in inputs for tensor in input_.tensors]
+    nodes = export.graph.needed([*targets, *export.setup, *fed])
+    graph_def = export.graph.graph_def(nodes)
+    for node in nodes + [n for function in graph_def.library.function for n in function.node_def]:
+        if node.op in _PYTHON_OPS:
+            raise RequestError(
+                f"the export calls Python code ({node.op}), which a SavedModel does not hold. "
+                "Export the model with TensorFlow ops alone."
+            )
+    replaced = {}
+    if receiver.examples and receiver.bypasses_parsing and not receiver.sequences:
+        # The export's own op would also parse, and require, the features that are not needed.
+        with tf.name_scope("scorebeam"):
+            serialized = tf.compat.v1.placeholder(tf.string, [None, *receiver.examples.shape])
+            replaced = parse_only(tf.reshape(serialized, [-1]), receiver.parsed)
+        replaced[receiver.examples.tensors[0]] = serialized
+    tf.graph_util.import_graph_def(graph_def, input_map=replaced, name="")
+    fed += [t for input_ in receiver.parsed for t in input_.tensors if receiver.bypasses_parsing]
+    present = {node.name for node in nodes}
+    find = tf.compat.v1.get_default_graph().get_tensor_by_name
+    names = [name for name in [*targets, *fed, *export.files] if node_name(name) in present]
+    return {name: find(name) for name in names} | replaced
+
+
+def _load_error(error: Exception) -> RequestError:
+    if missing := re.search(_MISSING_OP, str(error)):
+        return RequestError(
+            f'the export needs the op "{missing[1] or missing[2]}", which this TensorFlow does not '
+            "have for a CPU. Export the model without it or, in Python, import the library that "
+            "defines it before you load the model."
+        )
+    return damaged(_reason(error))
+
+
+def _reason(error: Exception) -> str:
+    """The one line of a TensorFlow error that says what went wrong."""
+    cause = error.__context__ if isinstance(error.__context__, tf.errors.OpError) else error
+    text = re.sub(r"\{\{.*?\}\}", "", getattr(cause, "message", str(cause)))
+    line = text.strip().partition("\n")[0]
+    return line[:200] + "…" * (len(line) > 200)
