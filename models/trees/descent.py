@@ -1,0 +1,116 @@
+"""The kernel for trees with far more leaves than there are rows: each row follows its own path.
+
+All rows of a tile take a step before any takes the next, so that their loads overlap.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from scorebeam.models.jit import compiled
+from scorebeam.models.trees.columns import Columns, aligned, read_column
+from scorebeam.models.trees.forest import Array, Forest
+
+_VALUES_PER_TILE = 2**17
+
+
+class _Trees(NamedTuple):
+    roots: Array
+    nodes: Array
+    first_cut: Array
+    cuts: Array
+    values: Array
+    position: Array
+    output: Array
+
+
+class Descent:
+    def __init__(self, forest: Forest, precision: type) -> None:
+        self._precision = precision
+        self._missing = precision(forest.missing)
+        is_split = forest.left > 0
+        self._used, column = np.unique(forest.feature[is_split], return_inverse=True)
+        # An odd number of cache lines keeps the columns out of each other's cache sets.
+        self._tile = min(_VALUES_PER_TILE // (len(self._used) + 1) // 32, 128) * 32 + 16
+        cuts = forest.cuts_as(precision)
+        fields = [("cut", precision), ("column", "u4"), ("left", "u4")]
+        flags = [("missing_right", "u1"), ("is_set", "u1")]
+        nodes = np.zeros(len(is_split), np.dtype(fields + flags, align=True))
+        nodes["cut"][is_split] = cuts[forest.first_cut[:-1][is_split]]
+        nodes["column"][is_split] = column * self._tile
+        nodes["left"], nodes["missing_right"] = forest.left, forest.missing_right
+        nodes["is_set"] = np.diff(forest.first_cut) > 1
+        self._trees = _Trees(
+            forest.roots,
+            nodes,
+            forest.first_cut,
+            cuts,
+            forest.values,
+            forest.position,
+            forest.output,
+        )
+
+    def run(self, columns: Columns, margins: Array, leaves: Array) -> None:
+        _run(
+            self._trees,
+            self._used,
+            columns.addresses,
+            columns.rows,
+            self._missing,
+            aligned((len(self._used) * self._tile,), self._precision),
+            aligned((self._tile,), np.uint32),
+            aligned((self._tile,), np.uint32),
+            margins,
+            leaves,
+        )
+
+
+@compiled
+def _run(
+    trees: _Trees,
+    used: Array,
+    addresses: Array,
+    rows: int,
+    missing: float,
+    values: Array,
+    at: Array,
+    moving: Array,
+    margins: Array,
+    leaves: Array,
+) -> None:
+    tile = len(at)
+    for start in range(0, rows, tile):
+        count = min(tile, rows - start)
+        for index in range(len(used)):
+            read_column(addresses, used[index], start, count, missing, values[index * tile :])
+        for tree in range(len(trees.output)):
+            _descend(trees, trees.roots[tree], values, count, at, moving)
+            for width in range(len(trees.values)):
+                sums = margins[trees.output[tree] + width, start:]
+                for row in range(count):
+                    sums[row] += trees.values[width, at[row]]
+            if len(leaves):
+                for row in range(count):
+                    leaves[start + row, tree] = trees.position[at[row]]
+
+
+@compiled
+def _descend(trees: _Trees, root: int, values: Array, count: int, at: Array, moving: Array) -> None:
+    nodes = trees.nodes
+    for row in range(count):
+        at[row], moving[row] = root, row
+    while count and nodes[root].left:
+        still = 0
+        for index in range(count):
+            row = moving[index]
+            node = nodes[at[row]]
+            value = values[node.column + row]
+            right = value > node.cut
+            if node.is_set:
+                right = False
+                for cut in range(trees.first_cut[at[row]], trees.first_cut[at[row] + 1]):
+                    right ^= value > trees.cuts[cut]
+            child = np.uint32(node.left + (right | np.isnan(value) & node.missing_right))
+            at[row], moving[np.uint64(still)] = child, row
+            still += nodes[child].left != 0
+        count = still

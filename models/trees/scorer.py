@@ -1,0 +1,57 @@
+"""Scores a forest on Arrow columns, with whichever kernel costs less for the batch."""
+
+import numpy as np
+import pyarrow as pa
+
+from scorebeam.models.trees.bitsliced import MAX_LEAVES, Bitsliced
+from scorebeam.models.trees.columns import Columns, aligned
+from scorebeam.models.trees.descent import Descent
+from scorebeam.models.trees.forest import Array, Forest
+from scorebeam.models.trees.planes import TILE
+
+Kernel = Bitsliced | Descent
+
+_NO_LEAVES = np.empty((0, 0), np.int32)
+# Below this, either kernel takes less time than a call's overhead, so spare a second compilation.
+_FEW_CUTS = 100_000
+
+
+class Scorer:
+    """Takes batches with a float32, float64 or int32 column per feature, in order. Thread-safe."""
+
+    def __init__(self, forest: Forest, kernel: type[Kernel] | None = None) -> None:
+        self.forest = forest
+        self._forced = kernel if forest.leaf_counts.max() <= MAX_LEAVES else Descent
+        self._kernels: dict[tuple[type[Kernel], type], Kernel] = {}
+        self._steps_per_row = np.log2(forest.leaf_counts).sum()
+
+    def margins(self, batch: pa.RecordBatch) -> Array:
+        """The base plus the trees' values, of shape [rows, outputs]."""
+        return self._run(batch, _NO_LEAVES)
+
+    def leaves(self, batch: pa.RecordBatch) -> Array:
+        """The position in its `Tree` of each row's leaf, of shape [rows, trees]."""
+        leaves = np.empty((batch.num_rows, self.forest.tree_count), np.int32)
+        self._run(batch, leaves)
+        return leaves
+
+    def _run(self, batch: pa.RecordBatch, leaves: Array) -> Array:
+        forest, rows = self.forest, batch.num_rows
+        if batch.num_columns != forest.feature_count:
+            raise ValueError(f"{batch.num_columns} columns for {forest.feature_count} features.")
+        columns = Columns(batch)
+        tiles = -(-rows // TILE)
+        margins = aligned((len(forest.base), tiles * TILE), forest.base.dtype)
+        margins[:] = forest.base[:, None]
+        precision = np.float32 if forest.rounds_input or columns.all_float32 else np.float64
+        key = self._forced or self._cheaper(rows, tiles), precision
+        if key not in self._kernels:
+            self._kernels[key] = key[0](forest, precision)
+        self._kernels[key].run(columns, margins, leaves)
+        return margins[:, :rows].T
+
+    def _cheaper(self, rows: int, tiles: int) -> type[Kernel]:
+        """A cut costs a tile about as much as a step down a tree costs a row."""
+        cuts = len(self.forest.cuts)
+        is_small = cuts < _FEW_CUTS
+        return Bitsliced if is_small or cuts * tiles < self._steps_per_row * rows else Descent
