@@ -9,6 +9,7 @@ os.environ.update(
     AWS_DEFAULT_REGION="us-east-1",
     AWS_EC2_METADATA_DISABLED="true",
     NO_GCE_CHECK="true",
+    ORT_DISABLE_TELEMETRY="1",
     TF_CPP_MIN_LOG_LEVEL="3",
     # The tests already fill the cores; spinning OpenMP threads would only slow them.
     OMP_NUM_THREADS="1",
