@@ -104,7 +104,6 @@ def _learner(data: bytes) -> Json:
             document = orjson.loads(data)
         except orjson.JSONDecodeError:  # XGBoost writes NaN and Infinity, which strict JSON lacks.
             document = json.loads(data)
-    document = document.get("Model", document)  # A pickled Booster keeps its settings beside it.
     if "learner" not in document:
         raise RequestError(
             'this JSON has no "learner", so it is no XGBoost model. '
