@@ -1,0 +1,148 @@
+"""The receiver for an export that is given none, from the features that the model has been fed."""
+
+import json
+import logging
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import tensorflow as tf
+import tensorflow.compat.v1 as tf1
+
+from scorebeam.models.errors import RequestError, listed
+from scorebeam.models.estimator import export
+from scorebeam.models.estimator.graphs import Function, new_graph
+from scorebeam.models.estimator.spec import EstimatorSpec
+
+RECORD = "features.json"
+_LONE = ""
+"""The name of features that are one tensor rather than a dict."""
+_REMEDY = (
+    "Pass a serving_input_receiver_fn, or first train, evaluate or predict on an input that has "
+    "every feature."
+)
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Feature:
+    dtype: str
+    row_shape: list[int | None]
+    sparse: bool
+
+    def placeholder(self) -> Any:
+        make = tf1.sparse_placeholder if self.sparse else tf1.placeholder
+        return make(self.dtype, [None, *self.row_shape])
+
+
+def record_features(folder: str, features: Any) -> None:
+    """Adds these features' types and shapes to those kept in the model's folder."""
+    named = features if isinstance(features, Mapping) else {_LONE: features}
+    known = _recorded(folder)
+    merged = known | {
+        name: _Feature(t.dtype.name, t.shape.as_list()[1:], isinstance(t, tf.SparseTensor))
+        for name, t in named.items()
+        if isinstance(name, str) and isinstance(t, tf.Tensor | tf.SparseTensor) and t.shape.rank
+    }
+    if merged == known:
+        return
+    path = os.path.join(folder, RECORD)
+    draft = f"{path}.{os.getpid()}"
+    try:
+        tf.io.gfile.makedirs(folder)
+        with tf.io.gfile.GFile(draft, "w") as file:
+            file.write(json.dumps({name: asdict(feature) for name, feature in merged.items()}))
+        tf.io.gfile.rename(draft, path, overwrite=True)
+    except tf.errors.PermissionDeniedError:
+        logger.info("%s is read-only, so its features are not recorded.", folder)
+
+
+def default_receiver_fn(
+    folder: str, column_specs: Mapping[str, Any], predict: Callable[[Any], EstimatorSpec]
+) -> Function:
+    """Receives the features that the outputs depend on: raw if all were fed dense, else parsed.
+
+    `column_specs` is how the model's feature columns, if it has any, would parse an Example.
+    """
+    seen = _recorded(folder)
+    known = {name: _from_column(spec) for name, spec in column_specs.items()} | seen
+    if not known:
+        raise RequestError(f"{folder} has no record of the model's features. {_REMEDY}")
+    if _LONE in known:
+        return lambda: export.TensorServingInputReceiver(*[known[_LONE].placeholder()] * 2)
+    used = _used_features(known, predict)
+    if all(name in seen and not seen[name].sparse for name in used):
+        like = {name: tf.TensorSpec([None, *f.row_shape], f.dtype) for name, f in used.items()}
+        receive = export.build_raw_serving_input_receiver_fn(like)
+    else:
+        specs = {name: _parse_spec(name, f, column_specs.get(name)) for name, f in used.items()}
+        receive = export.build_parsing_serving_input_receiver_fn(specs)
+
+    def receiver_fn() -> export.ServingInputReceiver:
+        receiver = receive()
+        # model_fn may still look up what the outputs do not need, such as a weight.
+        features = {name: known[name].placeholder() for name in known if name not in used}
+        for name, tensor in receiver.features.items():
+            features[name] = tf.cast(tensor, known[name].dtype)
+        return export.ServingInputReceiver(features, receiver.receiver_tensors)
+
+    return receiver_fn
+
+
+def _recorded(folder: str) -> dict[str, _Feature]:
+    path = os.path.join(folder, RECORD)
+    if not tf.io.gfile.exists(path):
+        return {}
+    with tf.io.gfile.GFile(path) as file:
+        return {name: _Feature(**fields) for name, fields in json.load(file).items()}
+
+
+def _from_column(spec: Any) -> _Feature:
+    sparse = isinstance(spec, tf.io.VarLenFeature)
+    return _Feature(spec.dtype.name, [None] if sparse else list(spec.shape), sparse)
+
+
+def _parse_spec(name: str, feature: _Feature, column_spec: Any) -> Any:
+    if column_spec is not None and _from_column(column_spec).sparse == feature.sparse:
+        return column_spec  # It knows the default value too.
+    dtype = tf.as_dtype(feature.dtype)
+    stored = tf.int64 if dtype.is_integer or dtype.is_bool else dtype
+    if stored in (tf.int64, tf.float32, tf.string):
+        if feature.sparse and len(feature.row_shape) == 1:
+            return tf.io.VarLenFeature(stored)
+        if not feature.sparse and None not in feature.row_shape:
+            return tf.io.FixedLenFeature(feature.row_shape, stored)
+    raise RequestError(
+        f'This model must receive tf.Examples, which cannot hold "{name}": {feature.dtype} of '
+        f"shape {[None, *feature.row_shape]}. Pass a serving_input_receiver_fn."
+    )
+
+
+def _used_features(
+    known: Mapping[str, _Feature], predict: Callable[[Any], EstimatorSpec]
+) -> dict[str, _Feature]:
+    with new_graph():
+        features = {name: feature.placeholder() for name, feature in known.items()}
+        try:
+            spec = predict(dict(features))
+        except (KeyError, ValueError) as error:
+            raise RequestError(
+                f"The model cannot be exported with the features whose types are known, "
+                f"{listed(known)}: {error}\n{_REMEDY}"
+            ) from error
+    outputs = [spec.predictions, [vars(output) for output in spec.export_outputs.values()]]
+    needed = _ancestors(outputs)
+    return {name: known[name] for name, tensor in features.items() if _ancestors(tensor) & needed}
+
+
+def _ancestors(tensors: Any) -> set[tf.Operation]:
+    leaves = tf.nest.flatten(tensors, expand_composites=True)
+    pending = [leaf.op for leaf in leaves if isinstance(leaf, tf.Tensor)]
+    found = set()
+    while pending:
+        if (op := pending.pop()) not in found:
+            found.add(op)
+            pending += [tensor.op for tensor in op.inputs] + op.control_inputs
+    return found
