@@ -13,7 +13,7 @@ import numpy as np
 from scorebeam.models.jit import compiled
 from scorebeam.models.trees.columns import Columns, aligned, read_column
 from scorebeam.models.trees.forest import Array, Forest
-from scorebeam.models.trees.intrinsics import load, repeated, store
+from scorebeam.models.trees.intrinsics import SHUFFLED_BYTES, add_by_shuffles, load, repeated, store
 from scorebeam.models.trees.planes import (
     LANES,
     NO_ROWS,
@@ -99,7 +99,7 @@ def _lay_out(forest: Forest, plane: Array, missing_plane: Array, spare_plane: in
         first_set=first_set.astype(np.uint32),
         first_member=np.append(0, np.cumsum(cut_counts[sets])).astype(np.uint32),
         members=plane[np.repeat(is_set, cut_counts)],
-        values=forest.values.take(leaf, axis=1),
+        values=np.pad(forest.values.take(leaf, axis=1), [(0, 0), (0, SHUFFLED_BYTES // 4)]),
         position=forest.position[leaf],
         output=forest.output,
     )
@@ -145,7 +145,10 @@ def _run(
             _leaf_numbers(reach, stop - first + 1, at)
             for width in range(len(trees.values)):
                 sums = margins[trees.output[tree] + width, start:]
-                _add_leaves(trees.values[width, first + tree :], at, count, sums)
+                table = trees.values[width, first + tree :]
+                if not add_by_shuffles(table, stop - first + 1, at, count, sums):
+                    for row in range(count):
+                        sums[row] += table[at[row]]
             if len(leaves):
                 for row in range(count):
                     leaves[start + row, tree] = trees.position[first + tree + at[row]]
@@ -201,9 +204,3 @@ def _swap_blocks(at: Array, size: int, mask: int) -> None:
         difference = ((upper >> size) ^ lower) & mask
         store(at, index, upper ^ (difference << size))
         store(at, index + size, lower ^ difference)
-
-
-@compiled
-def _add_leaves(values: Array, at: Array, count: int, sums: Array) -> None:
-    for row in range(count):
-        sums[row] += values[at[row]]

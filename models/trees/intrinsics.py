@@ -9,14 +9,17 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
 PLANE_BITS = 512
 FAN_OUT = 16
-"""How many values `count_below` compares at once."""
+"""How many values `count_reached` compares at once."""
+SHUFFLED_BYTES = 1024
+"""The largest table that `add_by_shuffles` takes. It may read this far from any table's start."""
 
 _WORDS = ir.VectorType(ir.IntType(64), PLANE_BITS // 64)
-_INT32 = ir.IntType(32)
+_INT16, _INT32 = ir.IntType(16), ir.IntType(32)
 
 
 class _Plane(types.Type):
@@ -109,18 +112,66 @@ _define_operator(operator.rshift, "lshr")
 
 
 @_instruction
-def count_below(_: Any, cuts: Any, start: Any, value: Any) -> Any:
-    """How many of `cuts[start : start + FAN_OUT]` are less than the value."""
+def count_reached(_: Any, cuts: Any, start: Any, value: Any) -> Any:
+    """How many of `cuts[start : start + FAN_OUT]` are at most the value. NaN reaches none."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         array, start, value = arguments
         address = builder.gep(_data(context, builder, cuts, array), [start])
         block = _load_vector(builder, address, FAN_OUT, value.type)
-        below = builder.fcmp_ordered("<", block, _splat(builder, value, FAN_OUT))
-        mask = builder.bitcast(below, ir.IntType(FAN_OUT))
+        reached = builder.fcmp_ordered("<=", block, _splat(builder, value, FAN_OUT))
+        mask = builder.bitcast(reached, ir.IntType(FAN_OUT))
         return builder.ctpop(builder.zext(mask, ir.IntType(64)))
 
     return types.int64(cuts, types.int64, cuts.dtype), emit
+
+
+@_instruction
+def add_by_shuffles(_: Any, table: Any, size: Any, at: Any, count: Any, sums: Any) -> Any:
+    """`sums[:count] += table[at[:count]]`, with `count` rounded up to whole vectors.
+
+    Gives False and does nothing unless the processor has AVX-512 and the table fits its registers.
+    """
+    lanes = PLANE_BITS // table.dtype.bitwidth
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        if "+avx512f" not in context.codegen().magic_tuple()[2].split(","):
+            return cgutils.false_bit
+        entries, indices, totals = (
+            _data(context, builder, signature.args[index], arguments[index]) for index in (0, 2, 4)
+        )
+        size, count = arguments[1], arguments[3]
+        item, number = context.get_value_type(table.dtype), size.type
+        fits, registers = cgutils.false_bit, 2
+        while registers * PLANE_BITS <= SHUFFLED_BYTES * 8:
+            fitted, fits = fits, builder.icmp_signed("<=", size, number(registers * lanes))
+            with builder.if_then(builder.xor(fits, fitted)):
+                starts = (builder.gep(entries, [number(r * lanes)]) for r in range(registers))
+                held = [_load_vector(builder, start, lanes, item) for start in starts]
+                with cgutils.for_range_slice(builder, number(0), count, number(lanes)) as (row, _):
+                    index = _load_vector(builder, builder.gep(indices, [row]), lanes, _INT16)
+                    address = builder.gep(totals, [row])
+                    total = _load_vector(builder, address, lanes, item)
+                    total = builder.fadd(total, _shuffle(builder, held, index))
+                    builder.store(total, builder.bitcast(address, total.type.as_pointer()), align=1)
+            registers *= 2
+        return fits
+
+    return types.boolean(table, types.int64, at, types.int64, sums), emit
+
+
+def _shuffle(builder: Any, registers: list[Any], index: Any) -> Any:
+    """One instruction looks up in two registers; the index's higher bits choose among the pairs."""
+    lanes, half = index.type.count, len(registers) // 2
+    wide = builder.zext(index, ir.VectorType(ir.IntType(PLANE_BITS // lanes), lanes))
+    if half == 1:
+        name = f"llvm.x86.avx512.vpermi2var.{'ps' if lanes == 16 else 'pd'}.512"
+        operands = [registers[0], wide, registers[1]]
+        kind = ir.FunctionType(registers[0].type, [operand.type for operand in operands])
+        return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), operands)
+    is_low = builder.icmp_unsigned("==", builder.and_(wide, wide.type(half * lanes)), wide.type(0))
+    low, high = (_shuffle(builder, part, index) for part in (registers[:half], registers[half:]))
+    return builder.select(is_low, low, high)
 
 
 @_instruction

@@ -5,11 +5,11 @@ from typing import NamedTuple
 import numpy as np
 
 from scorebeam.models.jit import compiled
-from scorebeam.models.trees.forest import Array
+from scorebeam.models.trees.forest import Array, just_below
 from scorebeam.models.trees.intrinsics import (
     FAN_OUT,
     PLANE_BITS,
-    count_below,
+    count_reached,
     load,
     repeated,
     store,
@@ -41,21 +41,29 @@ def build_ladders(feature: Array, cuts: Array) -> tuple[Ladders, Array, Array]:
     first_plane, trees = [NO_ROWS + 1], [cuts[:0]]
     for own in np.split(by_feature, starts)[1:]:
         distinct, rank = np.unique(cuts[own], return_inverse=True)
-        missing_plane[own], plane[own] = first_plane[-1], first_plane[-1] + 1 + rank
-        first_plane.append(first_plane[-1] + 1 + len(distinct))
-        trees.append(_search_tree(distinct))
+        missing_plane[own], plane[own] = first_plane[-1], first_plane[-1] + 2 + rank
+        first_plane.append(first_plane[-1] + 2 + len(distinct))
+        trees.append(_search_tree(_steps(distinct)))
     first_step = np.cumsum([len(tree) for tree in trees])
     ladders = Ladders(used, np.array(first_plane), first_step, np.concatenate(trees))
     return ladders, plane, missing_plane
 
 
-def _search_tree(cuts: Array) -> Array:
-    """Each level holds the last cut of each block below. Infinity, which no value exceeds, pads."""
-    bottom = np.full((len(cuts) // FAN_OUT + 1) * FAN_OUT, np.inf, cuts.dtype)
-    bottom[: len(cuts)] = cuts
-    if len(bottom) == FAN_OUT:
+def _steps(cuts: Array) -> Array:
+    """The least number, which only missing values fail to reach, then the least above each cut."""
+    steps = np.where(cuts == np.inf, np.nan, -just_below(-cuts))
+    return np.append(cuts.dtype.type(-np.inf), steps)
+
+
+def _search_tree(steps: Array) -> Array:
+    """Each level holds the first step of each block below but the first. NaN pads."""
+    bottom = np.full(-(-len(steps) // FAN_OUT) * FAN_OUT, np.nan, steps.dtype)
+    bottom[: len(steps)] = steps
+    if len(steps) <= FAN_OUT:
         return bottom
-    return np.concatenate([_search_tree(bottom[FAN_OUT - 1 : -1 : FAN_OUT]), bottom])
+    return np.concatenate(
+        [_search_tree(np.append(bottom, bottom.dtype.type(np.nan))[FAN_OUT::FAN_OUT]), bottom]
+    )
 
 
 @compiled
@@ -64,30 +72,32 @@ def fill_planes(
 ) -> None:
     """Writes the planes of the `index`th ladder for the first `count` values."""
     missing, stop = ladders.first_plane[index], ladders.first_plane[index + 1]
-    cut_count = stop - missing - 1
     steps, level = ladders.steps, ladders.first_step[index]
+    step_count = stop - missing - 1
     span = FAN_OUT
-    while span <= cut_count:
+    while span < step_count:
         span *= FAN_OUT
     for row in range(count):
-        ranks[row] = count_below(steps, level, values[row])
+        rank = np.uint32(0)
+        for step in range(FAN_OUT):
+            rank = np.uint32(rank + (steps[np.uint64(level + step)] <= values[row]))
+        ranks[row] = rank
     while span > FAN_OUT:
-        level += (cut_count // span + 1) * FAN_OUT
+        level += -(-step_count // span) * FAN_OUT
         span //= FAN_OUT
         for row in range(count):
             block = ranks[row] * FAN_OUT
-            ranks[row] = block + count_below(steps, level + block, values[row])
+            ranks[row] = block + count_reached(steps, level + block, values[row])
 
-    # Mark each row at the highest cut below it, then let the marks run down the ladder.
+    # Mark each row at the highest step that it reaches, then let the marks run down the ladder.
     for plane in range(missing, stop):
         store(planes, plane, repeated(0))
-    for row in range(count):
-        planes[np.uint64(missing + ranks[row]), row % LANES] |= 1 << (row // LANES)
+    own = planes[missing:].reshape(-1)
+    for first in range(0, count, LANES):
+        bit = 1 << (first // LANES)
+        for lane in range(min(LANES, count - first)):
+            own[np.uint64(ranks[np.uint64(first + lane)] * LANES + lane)] |= bit
     above = repeated(0)
     for plane in range(stop - 1, missing, -1):
         above = above | load(planes, plane)
         store(planes, plane, above)
-    store(planes, missing, repeated(0))
-    for bit in range(TILE // LANES):
-        for lane in range(LANES):
-            planes[missing, lane] |= np.isnan(values[bit * LANES + lane]) << bit

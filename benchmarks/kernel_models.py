@@ -1,0 +1,98 @@
+"""The models that the kernel suite scores, trained once on generated rows."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import joblib
+import lightgbm
+import numpy as np
+import sklearnex.ensemble
+import xgboost
+from sklearn.ensemble import RandomForestRegressor
+
+from benchmarks.measure import WORK
+
+Rows = Callable[[int, int], np.ndarray]
+"""From a number of rows and a seed to a matrix."""
+
+# Airline, origin, destination and weekday; two numbers follow.
+FLIGHT_CATEGORIES = [18, 293, 293, 7]
+
+
+def numbers(features: int, dtype: type = np.float32, missing: float = 0.02) -> Rows:
+    def make(count: int, seed: int) -> np.ndarray:
+        random = np.random.default_rng(seed)
+        matrix = random.standard_normal((count, features), dtype)
+        matrix[random.random(matrix.shape, np.float32) < missing] = np.nan
+        return matrix
+
+    return make
+
+
+def flights(count: int, seed: int) -> np.ndarray:
+    random = np.random.default_rng(seed)
+    codes = [np.floor(size * random.random(count) ** 2) for size in FLIGHT_CATEGORIES]
+    return np.stack([*codes, *random.integers(1440, size=(2, count))], axis=1, dtype=np.float32)
+
+
+def _signal(matrix: np.ndarray) -> np.ndarray:
+    """Depends on every feature and on pairs of them, with enough noise to keep trees growing."""
+    random = np.random.default_rng(0)
+    waves = np.sin(np.nan_to_num(matrix) * random.uniform(0.5, 2, matrix.shape[1]))
+    signal = (waves + waves * np.roll(waves, 1, axis=1)) @ random.normal(size=matrix.shape[1])
+    return signal / signal.std() + random.normal(scale=0.5, size=len(matrix))
+
+
+def _labels(matrix: np.ndarray, classes: int) -> np.ndarray:
+    return _signal(matrix).argsort().argsort() * classes // len(matrix)
+
+
+def _cached(name: str, save: Callable[[Path], object]) -> Path:
+    path = WORK / "kernel" / name
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        save(partial := path.with_stem("partial"))
+        partial.rename(path)
+    return path
+
+
+def xgboost_model(rows: Rows, rounds: int, depth: int, classes: int = 2) -> Path:
+    features = rows(1, 0).shape[1]
+
+    def save(path: Path) -> None:
+        matrix = rows(min(30_000, 3_000_000 // features), 0)
+        settings = {"max_depth": depth, "eta": 0.05, "colsample_bytree": min(1, 100 / features)}
+        settings |= {"objective": "binary:logistic"}
+        if classes > 2:
+            settings |= {"objective": "multi:softprob", "num_class": classes}
+        data = xgboost.DMatrix(matrix, _labels(matrix, classes))
+        xgboost.train(settings, data, rounds).save_model(path)
+
+    return _cached(f"xgboost-{features}-{rounds}-{depth}-{classes}.json", save)
+
+
+def lightgbm_model(rows: Rows, rounds: int, leaves: int, categorical: int = 0) -> Path:
+    def save(path: Path) -> None:
+        matrix = rows(30_000, 0)
+        data = lightgbm.Dataset(
+            matrix, _labels(matrix, 2), categorical_feature=[*range(categorical)]
+        )
+        settings = {"objective": "binary", "num_leaves": leaves, "verbose": -1}
+        lightgbm.train(settings, data, rounds).save_model(path)
+
+    return _cached(f"lightgbm-{rounds}-{leaves}-{categorical}.txt", save)
+
+
+def random_forest(rows: Rows, trees: int) -> Path:
+    """oneDAL scores only forests that it grew, so it grows this one and scikit-learn adopts it."""
+
+    def save(path: Path) -> None:
+        matrix = rows(20_000, 0)
+        grown = sklearnex.ensemble.RandomForestRegressor(trees, max_features="sqrt", random_state=0)
+        grown.fit(matrix, _signal(matrix))
+        joblib.dump(grown, path.with_name("forest.onedal"))
+        forest = RandomForestRegressor(trees, max_depth=1).fit(matrix[:2], [0, 1])
+        forest.estimators_ = grown.estimators_
+        joblib.dump(forest, path)
+
+    return _cached("forest.joblib", save)
