@@ -40,13 +40,18 @@ def score_columns(model: Model, batch: pa.RecordBatch, columns: Mapping[str, str
     """`columns` maps feature names to the batch's; a feature that it lacks is all null."""
     bad: dict[int, BadRow] = {}
     unseen: dict[str, int] = {}
-    arrays = []
-    for feature in model.features:
-        name = columns.get(feature.name)
-        column = pa.nulls(batch.num_rows) if name is None else batch.column(name)
-        arrays.append(_conform(column, name or feature.name, feature, bad, unseen))
     names = [feature.name for feature in model.features]
-    outputs = _score_good_rows(model, model.score, pa.RecordBatch.from_arrays(arrays, names), bad)
+    found = batch.select([columns[name] for name in names if name in columns])
+    if _fit_as_they_are(found.schema.types, model.features):
+        features = found.rename_columns(names)
+    else:
+        arrays = []
+        for feature in model.features:
+            name = columns.get(feature.name)
+            column = pa.nulls(batch.num_rows) if name is None else batch.column(name)
+            arrays.append(_conform(column, name or feature.name, feature, bad, unseen))
+        features = pa.RecordBatch.from_arrays(arrays, names)
+    outputs = _score_good_rows(model, model.score, features, bad)
     return Scored(outputs, sorted(bad.values()), unseen)
 
 
@@ -69,6 +74,14 @@ def shown(value: object) -> str:
     if isinstance(value, str):
         return json.dumps(value[:40] + "…" * (len(value) > 40), ensure_ascii=False)
     return reprlib.repr(value)
+
+
+def _fit_as_they_are(types: list[pa.DataType], features: tuple[Feature, ...]) -> bool:
+    """Spares a small batch the handling of each column, which can take longer than its scoring."""
+    return len(types) == len(features) and all(
+        type_ in feature.also_accepts and feature.categories is None and not feature.required
+        for type_, feature in zip(types, features, strict=True)
+    )
 
 
 def _conform(

@@ -141,7 +141,7 @@ def _run(
         for tree in range(len(trees.output)):
             first, stop = trees.first_split[tree], trees.first_split[tree + 1]
             _make_sets(trees, tree, planes, ladders.first_plane[-1])
-            _walk(trees.splits, first, stop, planes, reach)
+            _walk(trees.splits[first:stop], planes, reach)
             _leaf_numbers(reach, stop - first + 1, at)
             for width in range(len(trees.values)):
                 sums = margins[trees.output[tree] + width, start:]
@@ -165,10 +165,10 @@ def _make_sets(trees: _Trees, tree: int, planes: Array, spare_plane: int) -> Non
 
 
 @compiled
-def _walk(splits: Array, first: int, stop: int, planes: Array, reach: Array) -> None:
+def _walk(splits: Array, planes: Array, reach: Array) -> None:
     store(reach, 0, repeated(-1))
-    store(reach, stop - first + 1, repeated(0))
-    for index in range(first, stop):
+    store(reach, len(splits) + 1, repeated(0))
+    for index in range(len(splits)):
         split = splits[index]
         right = load(planes, split.above) | load(planes, split.missing)
         store(reach, split.middle, load(reach, split.high) | load(reach, split.low) & right)

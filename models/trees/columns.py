@@ -76,7 +76,10 @@ def _locate(schema: int, array: int, addresses: Array) -> int:
 def read_column(
     addresses: Array, column: int, start: int, count: int, missing: float, values: Array
 ) -> None:
-    """Copies `count` rows into `values`, with NaN for each null and each `missing`."""
+    """Copies `count` rows into `values`, with NaN for each null and each `missing`.
+
+    `values` must have room for `count` rounded up to a multiple of 32.
+    """
     kind, validity, data = addresses[column, 0], addresses[column, 2], addresses[column, 3]
     start += addresses[column, 1]
     if kind == _FLOAT32:
@@ -92,7 +95,19 @@ def read_column(
         for row in range(count):
             values[row] = np.nan if values[row] == missing else values[row]
     if validity:
-        for row in range(count):
-            bit = start + row
-            if not pointer(validity, np.uint8)[bit >> 3] >> (bit & 7) & 1:
-                values[row] = np.nan
+        _mark_nulls(validity, start, count, values)
+
+
+@compiled
+def _mark_nulls(validity: int, start: int, count: int, values: Array) -> None:
+    """Takes 32 rows at a time, in a loop without branches that LLVM can vectorise."""
+    last_byte = (start + count - 1) >> 3
+    for first in range(0, count, 32):
+        bits = 0
+        for byte in range(5):
+            address = min(((start + first) >> 3) + byte, last_byte)
+            bits |= pointer(validity, np.uint8)[address] << 8 * byte
+        present = np.uint32(bits >> (start & 7))
+        for lane in range(32):
+            row = np.uint64(first + lane)
+            values[row] = values[row] if present & (1 << lane) else np.nan

@@ -10,8 +10,11 @@ import numpy as np
 from scorebeam.models.jit import compiled
 from scorebeam.models.trees.columns import Columns, aligned, read_column
 from scorebeam.models.trees.forest import Array, Forest
+from scorebeam.models.trees.intrinsics import prefetch
 
 _VALUES_PER_TILE = 2**17
+_STEPS_PER_SWEEP = 3
+"""How often the rows that have reached a leaf are dropped. Until then, a leaf leads to itself."""
 
 
 class _Trees(NamedTuple):
@@ -30,15 +33,17 @@ class Descent:
         self._missing = precision(forest.missing)
         is_split = forest.left > 0
         self._used, column = np.unique(forest.feature[is_split], return_inverse=True)
-        # An odd number of cache lines keeps the columns out of each other's cache sets.
-        self._tile = min(_VALUES_PER_TILE // (len(self._used) + 1) // 32, 128) * 32 + 16
+        # An odd multiple keeps the columns out of each other's cache sets.
+        self._tile = min(_VALUES_PER_TILE // (len(self._used) + 1) // 64, 64) * 64 + 32
         cuts = forest.cuts_as(precision)
         fields = [("cut", precision), ("column", "u4"), ("left", "u4")]
         flags = [("missing_right", "u1"), ("is_set", "u1")]
         nodes = np.zeros(len(is_split), np.dtype(fields + flags, align=True))
+        nodes["cut"] = np.inf
         nodes["cut"][is_split] = cuts[forest.first_cut[:-1][is_split]]
         nodes["column"][is_split] = column * self._tile
-        nodes["left"], nodes["missing_right"] = forest.left, forest.missing_right
+        nodes["left"] = np.where(is_split, forest.left, np.arange(len(nodes)))
+        nodes["missing_right"] = forest.missing_right & is_split
         nodes["is_set"] = np.diff(forest.first_cut) > 1
         self._trees = _Trees(
             forest.roots,
@@ -57,7 +62,7 @@ class Descent:
             columns.addresses,
             columns.rows,
             self._missing,
-            aligned((len(self._used) * self._tile,), self._precision),
+            aligned((max(len(self._used), 1) * self._tile,), self._precision),
             aligned((self._tile,), np.uint32),
             aligned((self._tile,), np.uint32),
             margins,
@@ -96,21 +101,24 @@ def _run(
 
 @compiled
 def _descend(trees: _Trees, root: int, values: Array, count: int, at: Array, moving: Array) -> None:
-    nodes = trees.nodes
     for row in range(count):
         at[row], moving[row] = root, row
-    while count and nodes[root].left:
+    while count:
+        for _ in range(_STEPS_PER_SWEEP):
+            for index in range(count):
+                row = moving[index]
+                node = trees.nodes[at[row]]
+                value = values[node.column + row]
+                right = value > node.cut
+                if node.is_set:
+                    right = False
+                    for cut in range(trees.first_cut[at[row]], trees.first_cut[at[row] + 1]):
+                        right ^= value > trees.cuts[cut]
+                at[row] = node.left + (right | np.isnan(value) & node.missing_right)
+                prefetch(trees.nodes, at[row])
         still = 0
         for index in range(count):
             row = moving[index]
-            node = nodes[at[row]]
-            value = values[node.column + row]
-            right = value > node.cut
-            if node.is_set:
-                right = False
-                for cut in range(trees.first_cut[at[row]], trees.first_cut[at[row] + 1]):
-                    right ^= value > trees.cuts[cut]
-            child = np.uint32(node.left + (right | np.isnan(value) & node.missing_right))
-            at[row], moving[np.uint64(still)] = child, row
-            still += nodes[child].left != 0
+            moving[np.uint64(still)] = row
+            still += trees.nodes[at[row]].left != at[row]
         count = still

@@ -45,6 +45,11 @@ def _splat(builder: Any, scalar: Any, lanes: int) -> Any:
     return builder.shuffle_vector(vector, vector, ir.VectorType(_INT32, lanes)(None))
 
 
+def _call(builder: Any, name: str, result: Any, operands: list[Any]) -> Any:
+    kind = ir.FunctionType(result, [operand.type for operand in operands])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), operands)
+
+
 def _data(context: Any, builder: Any, array_type: Any, array: Any) -> Any:
     return context.make_array(array_type)(context, builder, array).data
 
@@ -166,12 +171,23 @@ def _shuffle(builder: Any, registers: list[Any], index: Any) -> Any:
     wide = builder.zext(index, ir.VectorType(ir.IntType(PLANE_BITS // lanes), lanes))
     if half == 1:
         name = f"llvm.x86.avx512.vpermi2var.{'ps' if lanes == 16 else 'pd'}.512"
-        operands = [registers[0], wide, registers[1]]
-        kind = ir.FunctionType(registers[0].type, [operand.type for operand in operands])
-        return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), operands)
+        return _call(builder, name, registers[0].type, [registers[0], wide, registers[1]])
     is_low = builder.icmp_unsigned("==", builder.and_(wide, wide.type(half * lanes)), wide.type(0))
     low, high = (_shuffle(builder, part, index) for part in (registers[:half], registers[half:]))
     return builder.select(is_low, low, high)
+
+
+@_instruction
+def prefetch(_: Any, array: Any, index: Any) -> Any:
+    """Starts to bring an item into the cache, without waiting for it."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        address = builder.gep(_data(context, builder, array, arguments[0]), [arguments[1]])
+        for_reading, keep, as_data = _INT32(0), _INT32(3), _INT32(1)
+        operands = [builder.bitcast(address, cgutils.voidptr_t), for_reading, keep, as_data]
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), operands)
+
+    return types.void(array, types.int64), emit
 
 
 @_instruction

@@ -12,8 +12,10 @@ from scorebeam.models.trees.planes import TILE
 Kernel = Bitsliced | Descent
 
 _NO_LEAVES = np.empty((0, 0), np.int32)
-# Below this, either kernel takes less time than a call's overhead, so spare a second compilation.
-_FEW_CUTS = 100_000
+# Rough costs in nanoseconds.
+_SPLIT_PER_TILE, _CUT_PER_TILE, _PLANE_PER_TILE, _STEP_PER_ROW = 1.5, 0.3, 10, 2.5
+_WORTH_SAVING = 200_000
+"""Any smaller gain would not repay the compiling of a second kernel."""
 
 
 class Scorer:
@@ -23,7 +25,11 @@ class Scorer:
         self.forest = forest
         self._forced = kernel if forest.leaf_counts.max() <= MAX_LEAVES else Descent
         self._kernels: dict[tuple[type[Kernel], type], Kernel] = {}
-        self._steps_per_row = np.log2(forest.leaf_counts).sum()
+        splits, cuts = len(forest.left) // 2, len(forest.cuts)
+        planes = len(np.unique(forest.cuts))
+        self._tile_cost = splits * _SPLIT_PER_TILE + cuts * _CUT_PER_TILE + planes * _PLANE_PER_TILE
+        steps = np.log2(forest.leaf_counts).sum()
+        self._row_cost = steps * (_STEP_PER_ROW + _CUT_PER_TILE * cuts / max(splits, 1))
 
     def margins(self, batch: pa.RecordBatch) -> Array:
         """The base plus the trees' values, of shape [rows, outputs]."""
@@ -44,14 +50,9 @@ class Scorer:
         margins = aligned((len(forest.base), tiles * TILE), forest.base.dtype)
         margins[:] = forest.base[:, None]
         precision = np.float32 if forest.rounds_input or columns.all_float32 else np.float64
-        key = self._forced or self._cheaper(rows, tiles), precision
+        descends = rows * self._row_cost + _WORTH_SAVING < tiles * self._tile_cost
+        key = self._forced or (Descent if descends else Bitsliced), precision
         if key not in self._kernels:
             self._kernels[key] = key[0](forest, precision)
         self._kernels[key].run(columns, margins, leaves)
         return margins[:, :rows].T
-
-    def _cheaper(self, rows: int, tiles: int) -> type[Kernel]:
-        """A cut costs a tile about as much as a step down a tree costs a row."""
-        cuts = len(self.forest.cuts)
-        is_small = cuts < _FEW_CUTS
-        return Bitsliced if is_small or cuts * tiles < self._steps_per_row * rows else Descent
