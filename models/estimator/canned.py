@@ -15,6 +15,7 @@ from scorebeam.models.estimator.spec import EstimatorSpec, ModeKeys
 from scorebeam.models.estimator.towers import Tower, deep_tower, linear_tower
 
 _COMBINED_LINEAR_RATE = 0.005
+_COMBINED_DEEP_RATE = 0.001
 
 
 class _Canned(Estimator):
@@ -214,6 +215,7 @@ class DNNLinearCombinedClassifier(_Canned):
                 dnn_activation_fn,
                 dnn_dropout,
                 batch_norm,
+                _COMBINED_DEEP_RATE,
             ),
         ]
         super().__init__(head, towers, model_dir, config, warm_start_from)
@@ -253,6 +255,7 @@ class DNNLinearCombinedRegressor(_Canned):
                 dnn_activation_fn,
                 dnn_dropout,
                 batch_norm,
+                _COMBINED_DEEP_RATE,
             ),
         ]
         super().__init__(head, towers, model_dir, config, warm_start_from)

@@ -27,6 +27,7 @@ class MultiHead(Head):
         self.head_weights = tuple(head_weights or [1.0] * len(heads))
         if len(self.head_weights) != len(heads):
             raise RequestError(f"There are {len(heads)} heads, but the weights are {head_weights}.")
+        self.name = "_".join(self.heads)
         self.logits_dimension = sum(head.logits_dimension for head in heads)
 
     def predictions(self, logits: Any) -> dict[Any, tf.Tensor]:

@@ -85,7 +85,7 @@ class EstimatorSpec:
 def checked_hooks(hooks: Iterable[Hook] | None) -> tuple[Hook, ...]:
     hooks = tuple(hooks or ())
     for hook in hooks:
-        if not isinstance(hook, Hook):
+        if not isinstance(hook, tf1.train.SessionRunHook):
             raise TypeError(f"A hook must be a SessionRunHook, not {hook!r}.")
     return hooks
 

@@ -1,6 +1,6 @@
 """The linear and the deep part of the canned models, with TensorFlow 2's variable names."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,11 +11,32 @@ import tensorflow.compat.v1 as tf1
 from scorebeam.models.errors import RequestError, listed
 from scorebeam.models.estimator.head import checked_optimizer
 
+
+class _RMSProp(tf1.train.Optimizer):
+    """As Keras 2 had it. The v1 optimizer starts its average at one, and ages only rows in use."""
+
+    def __init__(self, learning_rate: float) -> None:
+        super().__init__(use_locking=False, name="RMSProp")
+        self._learning_rate = learning_rate
+
+    def apply_gradients(
+        self, grads_and_vars: Iterable[Any], global_step: None = None, name: str | None = None
+    ) -> tf.Operation:
+        return tf.group([self._update(*pair) for pair in grads_and_vars if pair[0] is not None])
+
+    def _update(self, gradient: Any, variable: tf.Variable) -> tf.Variable:
+        gradient = tf.convert_to_tensor(gradient)
+        name = f"{variable.op.name}/RMSProp"
+        average = tf.Variable(tf.zeros(variable.shape), trainable=False, name=name)
+        mean_square = average.assign(0.9 * average + 0.1 * tf.square(gradient))
+        return variable.assign_sub(self._learning_rate * gradient / (tf.sqrt(mean_square) + 1e-7))
+
+
 _OPTIMIZERS = {
     "Adagrad": tf1.train.AdagradOptimizer,
     "Adam": partial(tf1.train.AdamOptimizer, epsilon=1e-7),
     "Ftrl": tf1.train.FtrlOptimizer,
-    "RMSProp": partial(tf1.train.RMSPropOptimizer, epsilon=1e-14),  # Added under the square root.
+    "RMSProp": _RMSProp,
     "SGD": tf1.train.GradientDescentOptimizer,
 }
 _BATCH_NORM_MOMENTUM = 0.999
@@ -59,6 +80,7 @@ def deep_tower(
     activation: Any,
     dropout: float | None,
     batch_norm: bool,
+    learning_rate: float | None = None,
 ) -> Tower:
     columns = list(columns or ())
     if columns and hidden_units is None:
@@ -67,7 +89,7 @@ def deep_tower(
     def logits(features: Any, units: int, training: bool) -> tf.Tensor:
         with tf1.variable_scope("input_from_feature_columns"):
             net = tf1.feature_column.input_layer(features, columns)
-        activate = tf.keras.activations.get(activation) if not callable(activation) else activation
+        activate = activation if callable(activation) else tf.keras.activations.get(activation)
         for index, width in enumerate(hidden_units or ()):
             with tf1.variable_scope(f"hiddenlayer_{index}"):
                 net = activate(_dense(net, width))
@@ -79,7 +101,8 @@ def deep_tower(
         with tf1.variable_scope("logits"):
             return _dense(net, units)
 
-    return Tower("dnn", columns, logits, optimizer, learning_rate=0.001)
+    usual_rate = 0.01 if optimizer == "SGD" else 0.001
+    return Tower("dnn", columns, logits, optimizer, learning_rate or usual_rate)
 
 
 def _dense(net: tf.Tensor, units: int) -> tf.Tensor:

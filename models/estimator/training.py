@@ -43,21 +43,24 @@ def train(
         progress = _Progress(model, folder)
         latest = tf.train.latest_checkpoint(folder)
         with model.session([*hooks, checkpoints, progress], latest) as monitored:
-            session = monitored.raw_session()
-            run = monitored.run if hooks else session.run
-            run_step = partial(run, fetches) if hooks else session.make_callable(fetches)
-            step, stalled = int(session.run(tf1.train.get_global_step())), 0
-            while step < last_step and not monitored.should_stop():
+            session, stepper = monitored.raw_session(), _Stepper(monitored, hooks, fetches)
+            step, stalled = _global_step(session), 0
+            while step < last_step and not stepper.should_stop():
                 if progress.wants_summary(step + 1):
-                    (loss, reached), summary = run([fetches, progress.summary_op])
+                    (loss, reached), summary = stepper.run_with(progress.summary_op)
                     progress.add_summary(summary, int(reached))
                 else:
-                    loss, reached = run_step()
-                step, stalled = int(reached), stalled + 1 if reached == step else 0
+                    loss, reached = stepper.run()
+                stalled = stalled + 1 if reached == step else 0
+                step = int(reached)
                 _check_step(loss, stalled, last_step)
                 progress.after_step(step, loss)
                 if checkpoints.after_step(session, step):
                     break
+
+
+def _global_step(session: tf1.Session) -> int:
+    return int(session.run(tf1.train.get_global_step()))
 
 
 def _check_step(loss: float, stalled: int, last_step: float) -> None:
@@ -68,6 +71,35 @@ def _check_step(loss: float, stalled: int, last_step: float) -> None:
             f"train_op ran {stalled:,} times without advancing the global step, so training would "
             "never end. Pass tf.compat.v1.train.get_global_step() to the optimizer."
         )
+
+
+class _Stepper:
+    """Runs a step and its hooks, on the bare session unless a hook may add fetches or feeds."""
+
+    def __init__(self, monitored: Any, hooks: Sequence[Hook], fetches: Any) -> None:
+        session = monitored.raw_session()
+        self._monitored = monitored
+        self._fetches = fetches
+        self._context = tf1.train.SessionRunContext(tf1.train.SessionRunArgs(fetches), session)
+        self._no_values = tf1.train.SessionRunValues(None, tf1.RunOptions(), tf1.RunMetadata())
+        if all(type(hook).before_run is Hook.before_run for hook in hooks):
+            self._run, self._step, self._hooks = session.run, session.make_callable(fetches), hooks
+        else:
+            self._run, self._step, self._hooks = monitored.run, partial(monitored.run, fetches), ()
+
+    def should_stop(self) -> bool:
+        return bool(self._context.stop_requested or self._monitored.should_stop())
+
+    def run(self) -> Any:
+        return self._after_hooks(self._step())
+
+    def run_with(self, extra: tf.Tensor) -> Any:
+        return self._after_hooks(self._run([self._fetches, extra]))
+
+    def _after_hooks(self, values: Any) -> Any:
+        for hook in self._hooks:
+            hook.after_run(self._context, self._no_values)
+        return values
 
 
 class _Timer:
@@ -114,14 +146,14 @@ class _Checkpoints(Hook):
             listener.begin()
 
     def after_create_session(self, session: tf1.Session, coord: Any) -> None:
-        self.after_step(session, int(session.run(tf1.train.get_global_step())))
+        self.after_step(session, _global_step(session))
 
     def after_step(self, session: tf1.Session, step: int) -> bool:
         """Returns whether a listener asks to stop."""
         return self._timer.due(step) and self._save(session, step)
 
     def end(self, session: tf1.Session) -> None:
-        step = int(session.run(tf1.train.get_global_step()))
+        step = _global_step(session)
         if self._timer.enabled and step != self._saved_step:
             self._save(session, step)
         for listener in self._listeners:
@@ -160,7 +192,7 @@ class _Progress(Hook):
     def after_create_session(self, session: tf1.Session, coord: Any) -> None:
         # Tells TensorBoard to forget what a run that died wrote past its last checkpoint.
         start = tf1.SessionLog(status=tf1.SessionLog.START)
-        self._writer.add_session_log(start, session.run(tf1.train.get_global_step()) + 1)
+        self._writer.add_session_log(start, _global_step(session) + 1)
 
     def wants_summary(self, step: int) -> bool:
         return self._summaries.due(step)

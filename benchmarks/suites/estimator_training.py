@@ -1,0 +1,70 @@
+"""A step of `Estimator.train` against a bare `Session.run` loop on the same graph.
+
+The models are small, since that is where work around the step would show.
+"""
+
+import tempfile
+import time
+
+import numpy as np
+import tensorflow.compat.v1 as tf
+
+from benchmarks.measure import Comparison
+from scorebeam.models import estimator
+
+STEPS = 2_000
+REPEATS = 5
+CASES = {
+    "linear, batch 32": ([], 32, []),
+    "two layers of 64, batch 256": ([64, 64], 256, []),
+    "the same, with a hook that only watches": ([64, 64], 256, [estimator.SessionRunHook()]),
+    "the same, with a hook that fetches a tensor": (
+        [64, 64],
+        256,
+        [estimator.StopAtStepHook(None, STEPS)],
+    ),
+}
+
+
+class Stopwatch(estimator.CheckpointSaverListener):
+    """Times the steps between the first and last checkpoints. A hook would add to each step."""
+
+    def after_save(self, session, step):
+        if step == 0:
+            self.start = time.perf_counter()
+
+    def before_save(self, session, step):
+        self.stop = time.perf_counter()
+
+
+def run(wanted):
+    for case, (hidden_units, batch_size, hooks) in CASES.items():
+        if wanted(case):
+            rounds = [steps_per_second(hidden_units, batch_size, hooks) for _ in range(REPEATS)]
+            ours, bare = map(max, zip(*rounds, strict=True))
+            note = "default checkpoints, summaries and NaN check"
+            yield Comparison(case, ours, {"Session.run loop": bare}, "steps/s", 1 / 1.1, note)
+
+
+def steps_per_second(hidden_units, batch_size, hooks):
+    x = np.random.default_rng(0).normal(size=(batch_size, 20)).astype(np.float32)
+
+    def input_fn():
+        return tf.data.Dataset.from_tensors(({"x": x}, x.sum(axis=1))).repeat()
+
+    with tempfile.TemporaryDirectory() as folder:
+        columns = [tf.feature_column.numeric_column("x", x.shape[1:])]
+        model = estimator.DNNRegressor(hidden_units, columns, folder)
+        stopwatch = Stopwatch()
+        model.train(input_fn, hooks, STEPS, saving_listeners=[stopwatch])
+        return STEPS / (stopwatch.stop - stopwatch.start), STEPS / bare_seconds(model, input_fn)
+
+
+def bare_seconds(model, input_fn):
+    built = model.build_graph(input_fn, estimator.ModeKeys.TRAIN)
+    with built.session([], checkpoint=None) as monitored:
+        session, train_op = monitored.raw_session(), built.spec.train_op
+        start = time.perf_counter()
+        for _ in range(STEPS):
+            session.run(train_op)
+        return time.perf_counter() - start

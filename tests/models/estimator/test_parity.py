@@ -1,0 +1,81 @@
+"""The same programs give the answers that TensorFlow 2.15's own Estimator gave."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+import tensorflow as tf
+
+from scorebeam.models import estimator
+from tests.fixtures.tf215_custom_model_fn.model_fn import build_model_fn
+from tests.models.estimator import scenarios
+
+CUSTOM = Path(__file__).parents[2] / "fixtures" / "tf215_custom_model_fn"
+
+
+def expected(name):
+    return json.loads((scenarios.EXPECTED / f"{name}.json").read_text())
+
+
+def leaves(value, path=""):
+    if not isinstance(value, dict | list):
+        return {path: value}
+    items = value.items() if isinstance(value, dict) else enumerate(value)
+    return {k: v for key, item in items for k, v in leaves(item, f"{path}.{key}").items()}
+
+
+def assert_same(ours, theirs):
+    assert leaves(ours) == {
+        path: pytest.approx(leaf, rel=1e-5, abs=2e-6) if isinstance(leaf, float) else leaf
+        for path, leaf in leaves(theirs).items()
+    }
+
+
+@pytest.mark.parametrize("case", scenarios.HEADS)
+def test_head_predictions_losses_and_metrics(case, tmp_path):
+    assert_same(scenarios.observe_head(estimator, case, tmp_path), expected("heads")[case])
+
+
+@pytest.mark.parametrize("case", scenarios.CANNED)
+def test_canned_model_restores_exports_and_trains_on(case, tmp_path):
+    assert_same(scenarios.observe_canned(estimator, case, tmp_path), expected("canned")[case])
+
+
+@pytest.mark.parametrize("case", scenarios.MISTAKES)
+def test_mistake_raises_the_same_type(case, tmp_path):
+    theirs = expected("errors")[case]
+    assert theirs is not None
+    assert scenarios.observe_error(estimator, case, tmp_path) == theirs
+
+
+def test_steps_of_hooks_checkpoints_and_summaries(tmp_path):
+    assert scenarios.observe_steps(estimator, tmp_path) == expected("steps")
+
+
+def test_custom_model_fn_continues_from_its_real_checkpoint(tmp_path):
+    case = json.loads((CUSTOM / "estimator.json").read_text())
+    rows = pq.read_table(CUSTOM / "input.parquet").to_pydict()
+
+    def tensors(specs):
+        return {
+            name: tf.reshape(tf.constant(rows[name], dtype), [-1, *shape])
+            for name, (dtype, shape) in specs.items()
+        }
+
+    def input_fn():
+        (label,) = tensors(case["label"]).values()
+        dataset = tf.data.Dataset.from_tensor_slices((tensors(case["features"]), label))
+        return dataset.batch(case["batch_size"])
+
+    folder = shutil.copytree(CUSTOM / "checkpoint", tmp_path / "model")
+    model = estimator.Estimator(build_model_fn(estimator), folder, params=case["params"])
+
+    ours, theirs = list(model.predict(input_fn)), pq.read_table(CUSTOM / "predict.parquet")
+    for name in ("logits", "probability", "class"):
+        np.testing.assert_allclose([row[name] for row in ours], theirs[name].to_pylist(), atol=1e-5)
+    assert_same(scenarios.plain(model.evaluate(input_fn)), case["evaluate"])
+    after = model.train(input_fn).evaluate(input_fn)
+    assert_same(scenarios.plain(after), case["evaluate_after_one_more_pass"])
