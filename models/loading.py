@@ -2,6 +2,8 @@
 
 import importlib
 import os
+import re
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +11,26 @@ from scorebeam.models.errors import RequestError
 from scorebeam.models.model import Model
 from scorebeam.models.options import ModelOptions
 from scorebeam.models.versions import GRAPH_FILES, local_copy, newest_version
+
+# The keys of these tables are patterns for a file's first bytes.
+_LOADERS = {
+    rb"(\xef\xbb\xbf)?\s*\{": "trees.from_xgboost",
+    rb"(\xef\xbb\xbf)?\s*tree": "trees.from_lightgbm",
+    rb"CBM1": "libraries.catboost",
+    rb"\x08[\x03-\x3f][\x12\x1a\x22\x28\x32\x3a\x42]": "libraries.onnx",  # A version, then a tag.
+}
+_EXPORT_KERAS = "this is a Keras file. Call model.export(FOLDER) on it, and name that folder."
+_UNREADABLE = {
+    rb"\x89HDF": _EXPORT_KERAS,
+    rb"\x08\x01\x12": "this is the graph of a SavedModel. Name the folder that holds it.",
+    rb"binf|bs64": "this is XGBoost's retired binary format. Save the model as .json or .ubj.",
+    rb"version https://git-lfs": "this is a Git LFS pointer. Fetch the model with git lfs pull.",
+    rb"\Z": "this file is empty. Save or copy the model again.",
+}
+_PICKLE = (
+    rb"\x80|c[\w.]+\n\w+\n"  # Protocols 2 and later, and the two before them.
+    rb"|\x78[\x01\x5e\x9c\xda]|\x1f\x8b|BZh|\xfd7zXZ|\x5d\x00\x00|\x04\x22\x4d\x18"  # Compressed.
+)
 
 
 def load_model(path: str | os.PathLike[str], **options: Any) -> Model:
@@ -29,24 +51,50 @@ def load_model(path: str | os.PathLike[str], **options: Any) -> Model:
 def _loader_for(path: Path, options: ModelOptions) -> str:
     """The module whose `load(path, options)` reads this model. Content decides, not the name."""
     if path.is_dir():
-        if any((path / name).exists() for name in GRAPH_FILES):
-            return "saved_model"
-        raise RequestError(
-            "this folder has no saved_model.pb. Name an export, a folder of timestamped exports "
-            "or a model file; a training checkpoint has to be exported first."
-        )
+        return _loader_for_folder(path)
     with path.open("rb") as file:
-        head = file.read(64).removeprefix(b"\xef\xbb\xbf").lstrip()
-    if head.startswith(b"{"):
-        return "trees.from_xgboost"
-    if head.startswith(b"tree"):
-        return "trees.from_lightgbm"
-    if head.startswith(b"\x80"):
+        head = file.read(4096)
+    if head.startswith(b"PK\x03\x04"):
+        return _loader_for_archive(path)
+    if re.match(_PICKLE, head):
+        if options.trust_pickle:
+            return "trees.from_sklearn"
         raise RequestError(
-            "this is a pickle, which can run any code as it loads. "
-            "Save the model in its library's own format."
+            "this is a pickle, or a compressed file such as joblib writes, and a pickle can run "
+            "any code as it loads. Save the model in its library's own format (skops for "
+            "scikit-learn), uncompressed, or give --trust-pickle if you trust where it came from."
         )
+    for start, loader in _LOADERS.items():
+        if re.match(start, head):
+            return loader
+    for start, advice in _UNREADABLE.items():
+        if re.match(start, head):
+            raise RequestError(advice)
     raise RequestError(
-        "this is not a model that scorebeam reads. Give a SavedModel folder, an XGBoost JSON or "
-        "UBJSON file, or a LightGBM text file."
+        "this is not a model that scorebeam reads. Give a SavedModel or YDF folder, or a file from "
+        "XGBoost (JSON or UBJSON), LightGBM (text), CatBoost (.cbm), skops or ONNX."
     )
+
+
+def _loader_for_folder(path: Path) -> str:
+    if any((path / name).exists() for name in GRAPH_FILES):
+        return "saved_model"
+    if any(path.glob("*data_spec.pb")):
+        return "libraries.ydf"
+    raise RequestError(
+        "this folder has no saved_model.pb. Name an export, a folder of timestamped exports, a YDF "
+        "folder or a model file; a training checkpoint has to be exported first."
+    )
+
+
+def _loader_for_archive(path: Path) -> str:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            names = archive.namelist()
+    except zipfile.BadZipFile:
+        raise RequestError("this zip file is damaged. Save or copy it again.") from None
+    if "schema.json" in names:
+        return "trees.from_sklearn"
+    if "model.weights.h5" in names:
+        raise RequestError(_EXPORT_KERAS)
+    raise RequestError("this zip file is not from skops. Unpack it, and name the model inside.")

@@ -1,8 +1,9 @@
-"""TensorFlow SavedModels, run in a session of their own.
+"""TensorFlow SavedModels, each run in a session of its own.
 
 `export` reads the files, and `inlining` makes one flat `graph` of them. `receiver` finds where
-rows enter that graph (`parsing` reads the parse ops, `inputs` lays columns out as tensors), and
-`outputs` brings tensors back to Arrow. `model` joins these around a `session`.
+rows enter that graph: `parsing` reads its parse ops, and `inputs` lays columns out as tensors.
+`old_trees` stands in for the tree ops that TensorFlow has dropped. `model` joins these around a
+`session`.
 """
 
 from pathlib import Path
@@ -13,7 +14,6 @@ from scorebeam.models.options import ModelOptions
 
 def load(path: Path, options: ModelOptions) -> Model:
     # Imported late, so that `runtime` can be imported without the rest.
-    from scorebeam.models.saved_model.export import read_export
-    from scorebeam.models.saved_model.model import SavedModel
+    from scorebeam.models.saved_model.model import load_saved_model
 
-    return SavedModel(read_export(path, options.signature), options)
+    return load_saved_model(path, options)

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 from google.protobuf import message, text_format
 
 from scorebeam.models.errors import RequestError, listed
-from scorebeam.models.saved_model.graph import Graph, Shape, as_shape, node_name
+from scorebeam.models.libraries.tensors import Shape
+from scorebeam.models.saved_model.graph import Graph, as_shape, damaged, node_name
 from scorebeam.models.saved_model.inlining import inline_calls
 from scorebeam.models.saved_model.runtime import tf
 
@@ -26,8 +27,6 @@ class Tensor(NamedTuple):
 @dataclass
 class Export:
     graph: Graph
-    ops: dict[str, Any]
-    """The definitions of the graph's ops, by name."""
     made_with: str
     signature: str
     signatures: list[str]
@@ -49,10 +48,9 @@ def read_export(path: Path, signature: str | None) -> Export:
     definition = meta_graph.signature_def[signature]
     graph_def = meta_graph.graph_def
     graph = Graph(graph_def.node, graph_def.library, graph_def.versions)
-    ops = {op.name: op for op in meta_graph.meta_info_def.stripped_op_list.op}
 
     dense = {name: info for name, info in definition.outputs.items() if info.name}
-    inlined = inline_calls(graph, [info.name for info in dense.values()], ops)
+    inlined = inline_calls(graph, [info.name for info in dense.values()])
     outputs: dict[str, Tensor | None] = dict.fromkeys(sorted(definition.outputs))
     for (name, info), tensor in zip(dense.items(), inlined, strict=True):
         outputs[name] = Tensor(tensor, tf.as_dtype(info.dtype), as_shape(info.tensor_shape))
@@ -64,7 +62,6 @@ def read_export(path: Path, signature: str | None) -> Export:
         setup.insert(0, meta_graph.saver_def.restore_op_name)
     return Export(
         graph=graph,
-        ops=ops,
         made_with=meta_graph.meta_info_def.tensorflow_version,
         signature=signature,
         signatures=signatures,
@@ -74,10 +71,6 @@ def read_export(path: Path, signature: str | None) -> Export:
         files=files,
         setup=setup,
     )
-
-
-def damaged(reason: object) -> RequestError:
-    return RequestError(f"the export is damaged ({reason}). Copy or export the model again.")
 
 
 def _read_proto(path: Path) -> Any:

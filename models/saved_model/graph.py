@@ -4,21 +4,34 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 
 from scorebeam.models.errors import RequestError
+from scorebeam.models.libraries.tensors import Array, Shape
 from scorebeam.models.saved_model.runtime import tf
 
 Node = Any  # A NodeDef.
-Array = npt.NDArray[Any]
-Shape = tuple[int, ...]  # -1 where a size is unknown.
 
 _SAME_VALUES = {"Identity", "Reshape", "Squeeze", "ExpandDims", "EnsureShape", "StopGradient"}
 _SAME_VALUES |= {"Snapshot", "Enter", "PreventGradient"}
 
 
+def damaged(reason: str) -> RequestError:
+    return RequestError(f"the export is damaged ({reason}). Copy or export the model again.")
+
+
+def missing_op(op: str) -> RequestError:
+    return RequestError(
+        f'the export needs the op "{op}", which this TensorFlow does not have for a CPU. Export '
+        "the model without it or, in Python, import the library that defines it first."
+    )
+
+
 def node_name(reference: str) -> str:
     return reference.removeprefix("^").partition(":")[0]
+
+
+def output_index(tensor: str) -> int:
+    return int(tensor.partition(":")[2] or 0)
 
 
 def tensor_name(reference: str) -> str:
@@ -44,10 +57,7 @@ class Graph:
 
     def node(self, reference: str) -> Node:
         if (node := self.nodes.get(node_name(reference))) is None:
-            raise RequestError(
-                f'the export is damaged: its graph has no node "{node_name(reference)}". '
-                "Export the model again."
-            )
+            raise damaged(f'its graph has no node "{node_name(reference)}"')
         return node
 
     def needed(self, targets: Iterable[str], fed: Collection[str] = ()) -> list[Node]:
@@ -67,7 +77,7 @@ class Graph:
             node = self.node(tensor)
             if node.op not in _SAME_VALUES and node.op != "IdentityN":
                 break
-            tensor = node.input[int(tensor.partition(":")[2] or 0)]
+            tensor = node.input[output_index(tensor)]
         return tensor_name(tensor)
 
     def constant(self, tensor: str) -> Array | None:
@@ -95,14 +105,6 @@ class Graph:
                 node.ClearField("device")
                 node.attr.pop("_class", None)
         return result
-
-
-def placeholder(name: str, dtype: Any, shape: Shape | None) -> Node:
-    node = tf.compat.v1.NodeDef(name=name, op="Placeholder")
-    node.attr["dtype"].type = dtype.as_datatype_enum
-    sizes = None if shape is None else [None if size < 0 else size for size in shape]
-    node.attr["shape"].shape.CopyFrom(tf.TensorShape(sizes).as_proto())
-    return node
 
 
 def _function_names(node: Node) -> Iterator[str]:

@@ -1,27 +1,37 @@
 """Replaces function calls by their bodies, so that a TensorFlow 2 graph reads like any other."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from scorebeam.models.saved_model.graph import Graph, Node, data_inputs, node_name, tensor_name
+from scorebeam.models.saved_model.graph import (
+    Graph,
+    Node,
+    data_inputs,
+    missing_op,
+    node_name,
+    tensor_name,
+)
 from scorebeam.models.saved_model.runtime import tf
 
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 _MAX_DEPTH = 100
+_OP_REGISTRY = tf.Graph()
 
 
-def inline_calls(graph: Graph, targets: Sequence[str], ops: Mapping[str, Any]) -> list[str]:
+def inline_calls(graph: Graph, targets: Sequence[str]) -> list[str]:
     """Inlines the calls that `targets` need, and returns the targets' new names.
 
-    `ops` holds the OpDefs by name. Loops and conditionals keep their functions.
+    Loops and conditionals keep their functions.
     """
+    if any(node.op in ("Enter", "Switch") for node in graph.needed(targets)):
+        return list(targets)  # A body's constants would fall outside TensorFlow 1's control flow.
     for _ in range(_MAX_DEPTH):
-        calls = [node for node in graph.needed(targets) if _can_inline(graph, node, ops)]
+        calls = [node for node in graph.needed(targets) if _can_inline(graph, node)]
         if not calls:
             break
         moved: dict[str, str] = {}
         for call in calls:
-            moved |= _inline(graph, call, ops)
+            moved |= _inline(graph, call)
         for node in graph.nodes.values():
             node.input[:] = [moved.get(tensor_name(name), name) for name in node.input]
         targets = [moved.get(name, name) for name in targets]
@@ -29,7 +39,7 @@ def inline_calls(graph: Graph, targets: Sequence[str], ops: Mapping[str, Any]) -
 
 
 def function_body(
-    function: Any, scope: str, arguments: Iterable[str], ops: Mapping[str, Any]
+    function: Any, scope: str, arguments: Iterable[str]
 ) -> tuple[list[Node], list[str]]:
     """A function's nodes as they would be in a graph, and the tensors that it returns."""
     names = dict(zip((arg.name for arg in function.signature.input_arg), arguments, strict=True))
@@ -41,8 +51,7 @@ def function_body(
         if node_name(reference) in names:
             return names[node_name(reference)]
         name, output, index = reference.split(":")
-        first = _first_index(originals[name], output, ops[originals[name].op])
-        return f"{scope}/{name}:{first + int(index)}"
+        return f"{scope}/{name}:{_first_index(originals[name], output) + int(index)}"
 
     nodes = []
     for original in function.node_def:
@@ -53,19 +62,19 @@ def function_body(
     return nodes, [renamed(function.ret[arg.name]) for arg in function.signature.output_arg]
 
 
-def _can_inline(graph: Graph, call: Node, ops: Mapping[str, Any]) -> bool:
+def _can_inline(graph: Graph, call: Node) -> bool:
     if call.op not in _CALLS or call.attr["f"].func.name not in graph.functions:
         return False
     function = graph.functions[call.attr["f"].func.name]
     compiled = "_XlaMustCompile" in call.attr and call.attr["_XlaMustCompile"].b
-    return not compiled and all(node.op in ops for node in function.node_def)
+    return not compiled and all(_definition(node.op) for node in function.node_def)
 
 
-def _inline(graph: Graph, call: Node, ops: Mapping[str, Any]) -> dict[str, str]:
+def _inline(graph: Graph, call: Node) -> dict[str, str]:
     """Returns where each of the call's outputs has moved."""
     function = graph.functions[call.attr["f"].func.name]
     scope = f"{call.name}/inlined"
-    nodes, results = function_body(function, scope, data_inputs(call), ops)
+    nodes, results = function_body(function, scope, data_inputs(call))
     before = [name for name in call.input if name.startswith("^")]
     effects = [f"^{scope}/{name}" for name in function.control_ret.values()]
     for node in nodes:
@@ -84,8 +93,10 @@ def _inline(graph: Graph, call: Node, ops: Mapping[str, Any]) -> dict[str, str]:
     return moved
 
 
-def _first_index(node: Node, output: str, op: Any) -> int:
+def _first_index(node: Node, output: str) -> int:
     """A function names an op's outputs by group, and a graph numbers them straight through."""
+    if (op := _definition(node.op)) is None:
+        raise missing_op(node.op)
     attrs = {attr.name: attr.default_value for attr in op.attr} | dict(node.attr)
     index = 0
     for group in op.output_arg:
@@ -96,3 +107,10 @@ def _first_index(node: Node, output: str, op: Any) -> int:
         else:
             index += attrs[group.number_attr].i if group.number_attr else 1
     return index
+
+
+def _definition(op: str) -> Any:
+    try:
+        return _OP_REGISTRY.op_def_for_type(op)
+    except tf.errors.NotFoundError:
+        return None

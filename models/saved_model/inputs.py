@@ -1,18 +1,24 @@
 """The ways in which a column enters a graph: as a dense, a sparse or a ragged tensor."""
 
-import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from scorebeam.models.errors import DataError
 from scorebeam.models.feature import Feature, is_list
-from scorebeam.models.saved_model.graph import Array, Shape
+from scorebeam.models.libraries.tensors import (
+    Array,
+    Shape,
+    as_tensor,
+    input_type,
+    row_lengths,
+    to_numpy,
+)
 from scorebeam.models.saved_model.runtime import tf
+
+_TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view())
 
 
 def arrow_type(dtype: Any) -> pa.DataType | None:
@@ -24,14 +30,6 @@ def arrow_type(dtype: Any) -> pa.DataType | None:
     return pa.from_numpy_dtype(dtype.as_numpy_dtype) if is_plain else None
 
 
-def row_lengths(column: pa.Array) -> Array:
-    """How many values each row holds."""
-    counts = (
-        pc.list_value_length(column).fill_null(0) if is_list(column.type) else column.is_valid()
-    )
-    return _to_numpy(counts).astype(np.int64)
-
-
 @dataclass(frozen=True, eq=False)
 class Input(ABC):
     name: str
@@ -41,7 +39,7 @@ class Input(ABC):
     @property
     def feature(self) -> Feature:
         item = arrow_type(self.dtype)
-        scalars = (item, pa.string()) if item == pa.binary() else (item,)
+        scalars = (item, *_TEXT_TYPES) if item == pa.binary() else (item,)
         return Feature(self.name, pa.list_(item), also_accepts=scalars)
 
     @abstractmethod
@@ -58,22 +56,15 @@ class Dense(Input):
 
     @property
     def feature(self) -> Feature:
-        item, size = arrow_type(self.dtype), math.prod(self.shape)
-        type_ = pa.list_(item) if size < 0 else item if size == 1 else pa.list_(item, size)
-        return Feature(self.name, type_, self.required)
+        return Feature(self.name, input_type(arrow_type(self.dtype), self.shape), self.required)
 
     def arrays(self, column: pa.Array) -> tuple[Array, ...]:
-        values, shape = _values(column), self.shape
-        if -1 in shape:
-            length, stride = len(values) // len(column), -math.prod(shape)
-            if length % stride:
-                raise DataError(f'"{self.name}" has {length} values, not a multiple of {stride}')
-            shape = tuple(length // stride if size < 0 else size for size in shape)
-        elif column.null_count and self.default is not None:
+        values = _values(column)
+        if column.null_count and self.default is not None and -1 not in self.shape:
             filled = np.tile(self.default, (len(column), 1))
-            filled[_to_numpy(column.is_valid())] = values.reshape(-1, self.default.size)
+            filled[to_numpy(column.is_valid())] = values.reshape(-1, self.default.size)
             values = filled
-        return (values.reshape(len(column), *shape),)
+        return (as_tensor(self.name, values, len(column), self.shape),)
 
 
 class Sparse(Input):
@@ -88,7 +79,7 @@ class Sparse(Input):
             indices[:, 1] = np.arange(len(values)) - np.repeat(lengths.cumsum() - lengths, lengths)
             width = lengths.max()
         else:
-            indices[:, 0] = rows[_to_numpy(column.is_valid())] if column.null_count else rows
+            indices[:, 0] = rows[to_numpy(column.is_valid())] if column.null_count else rows
             width = min(len(values), 1)
         return indices, values, np.array([len(column), width])
 
@@ -104,10 +95,6 @@ class Ragged(Input):
 
 
 def _values(column: pa.Array) -> Array:
-    values = column.flatten() if is_list(column.type) else column.drop_null()
-    return _to_numpy(values.view(pa.binary()) if values.type == pa.string() else values)
-
-
-def _to_numpy(values: pa.Array) -> Array:
-    array: Array = values.to_numpy(zero_copy_only=False)
-    return array
+    if column.type in _TEXT_TYPES:
+        column = column.cast(pa.large_binary())
+    return to_numpy(column.flatten() if is_list(column.type) else column.drop_null())

@@ -1,46 +1,63 @@
 """One signature of a SavedModel as a Model."""
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
 
-from scorebeam.models.errors import RequestError
+from scorebeam.models.errors import DataError, RequestError, ScorebeamError, listed
+from scorebeam.models.libraries.common import blank_row, first_line
+from scorebeam.models.libraries.tensors import Array, Output, Shape, score_in_runs
 from scorebeam.models.model import Model
 from scorebeam.models.options import ModelOptions
-from scorebeam.models.saved_model.export import Export
-from scorebeam.models.saved_model.graph import Array
-from scorebeam.models.saved_model.inputs import row_lengths
-from scorebeam.models.saved_model.outputs import Output, describe_output
+from scorebeam.models.saved_model.export import Export, Tensor, read_export
+from scorebeam.models.saved_model.graph import Graph, damaged, data_inputs
+from scorebeam.models.saved_model.inputs import arrow_type
 from scorebeam.models.saved_model.receiver import find_receiver
 from scorebeam.models.saved_model.session import Session
 
-_ROWS_PER_RUN = 8192
-_BYTES_PER_RUN = 16 * 2**20
+if TYPE_CHECKING:
+    from scorebeam.models.saved_model.ensemble import Ensemble
+
+_PROBE_ROWS = 7
+
+
+def load_saved_model(path: Path, options: ModelOptions) -> Model:
+    try:
+        return SavedModel(read_export(path, options.signature), options)
+    except ScorebeamError:
+        raise
+    except (KeyError, IndexError, TypeError, ValueError) as error:
+        raise damaged(f"its graph is malformed: {first_line(error)}") from error
 
 
 class SavedModel(Model):
     def __init__(self, export: Export, options: ModelOptions) -> None:
         names = options.choose_outputs(list(export.outputs), list(export.outputs))
-        targets = [tensor.name for name in names if (tensor := export.outputs[name])]
+        tensors = {name: export.outputs[name] for name in names}
+        self._fetches = [tensor.name for tensor in tensors.values() if tensor]
+        self._ensembles = _old_ensembles(export, self._fetches)
+        targets = self._fetches + [t for e in self._ensembles for t in [*e.inputs, e.logits]]
         self._receiver = receiver = find_receiver(export, targets)
-        self._outputs = [
-            describe_output(name, export.outputs[name], name in options.binary, receiver.batch_size)
-            for name in names
-        ]
         self.features = receiver.features
-        if not self.features:
-            raise RequestError(
-                "the chosen outputs depend on no input. Choose other --outputs or --signature."
-            )
-        self.output_schema = pa.schema((output.name, output.type) for output in self._outputs)
-        self.forwarded = tuple(o.name for o in self._outputs if self._is_forwarded(export, o))
         self.parses_examples = bool(receiver.examples) and not (receiver.raw or receiver.sequences)
         self._session = Session(export, receiver, targets, options.threads)
+        self._outputs = [self._output(n, tensor, options) for n, tensor in tensors.items()]
+        if not self.features:
+            raise RequestError(
+                f"the outputs {listed(names)} depend on no feature. "
+                "Choose other --outputs or another --signature."
+            )
+        self.output_schema = pa.schema((output.name, output.type) for output in self._outputs)
+        self.forwarded = tuple(
+            name
+            for name, tensor in zip(names, self._fetches, strict=True)
+            if self._repeats_feature(export.graph, name, tensor)
+        )
         self._facts = {
             "kind": "SavedModel",
-            "engine": "TensorFlow",
+            "engine": "tensorflow and scorebeam" if self._ensembles else "tensorflow",
             "exported_by": f"TensorFlow {export.made_with}",
             "signature": export.signature,
             "signatures": export.signatures,
@@ -51,40 +68,68 @@ class SavedModel(Model):
         return dict(self._facts)
 
     def score(self, features: pa.RecordBatch) -> pa.RecordBatch:
-        if not self._receiver.sequences:
-            return self._score_in_runs(features, self._receiver.feeds)
-        # Padding would make a row's score depend on its neighbours.
-        groups = _rows_of_equal_lengths(features.select(self._receiver.sequences))
-        scored = [self._score_in_runs(features.take(rows), self._receiver.feeds) for rows in groups]
-        return pa.concat_batches(scored).take(np.argsort(np.concatenate(groups)))
+        receiver = self._receiver
+        return score_in_runs(
+            lambda rows: self._run(receiver.feeds(rows), len(rows)),
+            features,
+            receiver.batch_size,
+            receiver.sequences,
+        )
 
     def score_examples(self, serialized: pa.Array) -> pa.RecordBatch:
-        return self._score_in_runs(serialized, self._receiver.example_feeds)
-
-    def _score_in_runs(self, rows: Any, feeds: Callable[[Any], dict[str, Array]]) -> pa.RecordBatch:
-        batches = [self._run(feeds(run), len(run)) for run in self._runs(rows)]
-        return (batches[0] if len(batches) == 1 else pa.concat_batches(batches))[: len(rows)]
-
-    def _runs(self, rows: Any) -> Iterator[Any]:
-        fixed = self._receiver.batch_size
-        size = fixed or min(_ROWS_PER_RUN, 1 + _BYTES_PER_RUN * len(rows) // (1 + rows.nbytes))
-        for start in range(0, len(rows), size):
-            run = rows[start : start + size]
-            # A signature with a fixed batch size gets its last row repeated.
-            yield run.take(np.arange(size).clip(max=len(run) - 1)) if fixed else run
+        receiver = self._receiver
+        return score_in_runs(
+            lambda rows: self._run(receiver.example_feeds(rows), len(rows)),
+            serialized,
+            receiver.batch_size,
+        )
 
     def _run(self, feeds: dict[str, Array], rows: int) -> pa.RecordBatch:
-        arrays = self._session.run([output.tensor for output in self._outputs], feeds)
+        arrays = self._fetch(self._fetches, feeds, rows)
         columns = [o.column(values, rows) for o, values in zip(self._outputs, arrays, strict=True)]
         return pa.RecordBatch.from_arrays(columns, schema=self.output_schema)
 
-    def _is_forwarded(self, export: Export, output: Output) -> bool:
+    def _fetch(self, tensors: list[str], feeds: dict[str, Array], rows: int) -> list[Array]:
+        for ensemble in self._ensembles:
+            feeds[ensemble.logits] = ensemble.score(self._session.run(ensemble.inputs, feeds), rows)
+        return self._session.run(tensors, feeds)
+
+    def _output(self, name: str, tensor: Tensor | None, options: ModelOptions) -> Output:
+        if tensor is None:
+            return Output.of(name, None, (), None)
+        item = arrow_type(tensor.dtype)
+        item = pa.string() if item == pa.binary() and name not in options.binary else item
+        shape = self._probe_shape(name, tensor) if tensor.shape is None else tensor.shape
+        return Output.of(name, item, shape, self._receiver.batch_size)
+
+    def _probe_shape(self, name: str, tensor: Tensor) -> Shape:
+        """For an output whose rank the export does not record."""
+        rows = self._receiver.batch_size or _PROBE_ROWS
+        blanks = pa.concat_batches([blank_row(self.features)] * rows)
+        try:
+            shape = np.shape(self._fetch([tensor.name], self._receiver.feeds(blanks), rows)[0])
+        except DataError as error:
+            raise RequestError(
+                f'the export does not record the shape of the output "{name}", and a trial with '
+                f"rows of zeros failed ({error}). Leave it out by listing the others with "
+                "--outputs, or export it through tf.ensure_shape."
+            ) from None
+        return (-1, *shape[1:]) if shape[:1] == (rows,) else shape
+
+    def _repeats_feature(self, graph: Graph, name: str, tensor: str) -> bool:
+        source = graph.source(tensor)
+        parts = [source]
+        if graph.node(source).op == "SparseToDense":
+            indices, shape, values, _ = map(graph.source, data_inputs(graph.node(source)))
+            parts = [indices, values, shape]
         inputs = self._receiver.raw + self._receiver.parsed
-        source = export.graph.source(output.tensor)
-        return any(i.name == output.name and i.tensors == (source,) for i in inputs)
+        return any(input_.name == name and list(input_.tensors) == parts for input_ in inputs)
 
 
-def _rows_of_equal_lengths(lists: pa.RecordBatch) -> list[Array]:
-    lengths = np.stack([row_lengths(column) for column in lists.columns])
-    order = np.lexsort(lengths)
-    return np.split(order, 1 + np.flatnonzero(np.diff(lengths[:, order]).any(axis=0)))
+def _old_ensembles(export: Export, targets: list[str]) -> list["Ensemble"]:
+    if not any("Tree" in node.op for node in export.graph.nodes.values()):
+        return []
+    # Imported late: other exports have no use for Numba.
+    from scorebeam.models.saved_model.old_trees import extract_ensembles
+
+    return extract_ensembles(export, targets)

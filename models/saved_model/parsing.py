@@ -54,6 +54,7 @@ def parse_only(serialized: Any, inputs: Sequence[Input]) -> dict[str, Any]:
 def _keys(graph: Graph, node: Node) -> list[list[str]]:
     """The sparse, dense and ragged features' names."""
     inputs = data_inputs(node)
+    groups: list[list[bytes]]
     if node.op == "ParseSingleExample":
         groups = [node.attr["sparse_keys"].list.s, node.attr["dense_keys"].list.s, []]
     elif node.op == "ParseExampleV2":

@@ -9,8 +9,16 @@ import pyarrow as pa
 from scorebeam.models.conversion import convert
 from scorebeam.models.errors import RequestError
 from scorebeam.models.feature import Feature, item_type
+from scorebeam.models.libraries.tensors import Array
 from scorebeam.models.saved_model.export import Export
-from scorebeam.models.saved_model.graph import Array, Graph, Node, as_shape, node_name, tensor_name
+from scorebeam.models.saved_model.graph import (
+    Graph,
+    Node,
+    as_shape,
+    data_inputs,
+    node_name,
+    tensor_name,
+)
 from scorebeam.models.saved_model.inlining import function_body
 from scorebeam.models.saved_model.inputs import Dense, Input, Sparse, arrow_type
 from scorebeam.models.saved_model.parsing import PARSE_OPS, parsed_inputs
@@ -71,7 +79,7 @@ def find_receiver(export: Export, targets: Sequence[str]) -> Receiver:
     infos = export.inputs.values()
     fed = {tensor_name(info.name) for info in infos if info.name}
     nodes = graph.needed(targets, fed)
-    used = {tensor_name(name) for node in nodes for name in node.input} | set(targets)
+    used = _tensors_read(nodes, targets)
     receiver = Receiver()
     for name, info in export.inputs.items():
         if (input_ := _signature_input(export, name, used)) is not None:
@@ -80,12 +88,12 @@ def find_receiver(export: Export, targets: Sequence[str]) -> Receiver:
             receiver.batch_size = rows if rows > 0 else receiver.batch_size
 
     parse_ops = [node for node in nodes if node.op in PARSE_OPS]
-    nested = list(_parsed_in_functions(export, nodes))
+    nested = list(_parsed_in_functions(graph, nodes))
     receiver.examples = _examples_input(graph, receiver.raw, parse_ops, bool(nested))
     if receiver.examples is None:
         return receiver
     receiver.raw.remove(receiver.examples)
-    parsed = [input_ for node in parse_ops for input_ in parsed_inputs(graph, node)]
+    parsed = _parsed_by(graph, parse_ops)
     receiver.parsed = [input_ for input_ in parsed if used.intersection(input_.tensors)] + nested
     receiver.bypasses_parsing = not nested and _can_bypass(graph, receiver, parse_ops, targets)
     if not receiver.bypasses_parsing:  # The op runs whole, and misses what it requires.
@@ -115,18 +123,26 @@ def _signature_input(export: Export, name: str, used: set[str]) -> Input | None:
     )
 
 
-def _parsed_in_functions(export: Export, nodes: list[Node]) -> Iterator[Input]:
-    """The features of parse ops in loops and conditionals."""
-    for function in export.graph.called_by(nodes):
-        if any(node.op in PARSE_OPS for node in function.node_def):
-            arguments = [f"argument_{i}" for i in range(len(function.signature.input_arg))]
-            body, _ = function_body(function, "body", arguments, export.ops)
-            body += [tf.compat.v1.NodeDef(name=name, op="Placeholder") for name in arguments]
-            graph = Graph(body, export.graph.library, export.graph.versions)
-            for node in body:
-                if node.op in PARSE_OPS:
-                    for input_ in parsed_inputs(graph, node):
-                        yield dataclasses.replace(input_, tensors=())
+def _parsed_in_functions(graph: Graph, nodes: list[Node]) -> Iterator[Input]:
+    """The features of parse ops in loops and conditionals, whose tensors cannot be fed."""
+    for function in graph.called_by(nodes):
+        if not any(node.op in PARSE_OPS for node in function.node_def):
+            continue
+        arguments = [f"argument_{i}" for i in range(len(function.signature.input_arg))]
+        body, results = function_body(function, "body", arguments)
+        body += [tf.compat.v1.NodeDef(name=name, op="Placeholder") for name in arguments]
+        used = _tensors_read(body, results)
+        for input_ in _parsed_by(Graph(body, graph.library, graph.versions), body):
+            if input_.feature.required or used.intersection(input_.tensors):
+                yield dataclasses.replace(input_, tensors=())
+
+
+def _parsed_by(graph: Graph, nodes: list[Node]) -> list[Input]:
+    return [i for node in nodes if node.op in PARSE_OPS for i in parsed_inputs(graph, node)]
+
+
+def _tensors_read(nodes: list[Node], targets: Sequence[str]) -> set[str]:
+    return {tensor for node in nodes for tensor in data_inputs(node)} | set(targets)
 
 
 def _examples_input(

@@ -5,8 +5,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from scorebeam.models.errors import DataError, RequestError, ScorebeamError
-from scorebeam.models.saved_model.export import Export, damaged
-from scorebeam.models.saved_model.graph import Array, node_name
+from scorebeam.models.libraries.common import first_line
+from scorebeam.models.libraries.tensors import Array
+from scorebeam.models.saved_model.export import Export
+from scorebeam.models.saved_model.graph import damaged, missing_op, node_name
 from scorebeam.models.saved_model.parsing import parse_only
 from scorebeam.models.saved_model.receiver import Receiver
 from scorebeam.models.saved_model.runtime import tf
@@ -48,6 +50,8 @@ class Session:
             )
         except (tf.errors.InvalidArgumentError, tf.errors.OutOfRangeError) as error:
             raise DataError(_reason(error)) from None
+        except UnicodeDecodeError as error:  # From an error message that quotes the row's bytes.
+            raise DataError(first_line(error.object.decode(errors="backslashreplace"))) from None
         except tf.errors.OpError as error:
             raise ScorebeamError(f"TensorFlow could not run the model: {_reason(error)}") from None
         return arrays
@@ -82,17 +86,11 @@ def _import(export: Export, receiver: Receiver, targets: Sequence[str]) -> dict[
 
 def _load_error(error: Exception) -> RequestError:
     if missing := re.search(_MISSING_OP, str(error)):
-        return RequestError(
-            f'the export needs the op "{missing[1] or missing[2]}", which this TensorFlow does not '
-            "have for a CPU. Export the model without it or, in Python, import the library that "
-            "defines it before you load the model."
-        )
+        return missing_op(missing[1] or missing[2])
     return damaged(_reason(error))
 
 
 def _reason(error: Exception) -> str:
     """The one line of a TensorFlow error that says what went wrong."""
     cause = error.__context__ if isinstance(error.__context__, tf.errors.OpError) else error
-    text = re.sub(r"\{\{.*?\}\}", "", getattr(cause, "message", str(cause)))
-    line = text.strip().partition("\n")[0]
-    return line[:200] + "…" * (len(line) > 200)
+    return first_line(re.sub(r"\{\{.*?\}\}", "", getattr(cause, "message", str(cause))))

@@ -1,0 +1,140 @@
+"""ONNX models, run by ONNX Runtime. Outputs keep the names that the graph gives them."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from scorebeam.models.errors import DataError, RequestError, import_extra, listed
+from scorebeam.models.feature import Feature, is_list, item_type
+from scorebeam.models.libraries.common import first_line, unreadable
+from scorebeam.models.libraries.tensors import (
+    Array,
+    Output,
+    Shape,
+    as_tensor,
+    input_type,
+    score_in_runs,
+    to_numpy,
+)
+from scorebeam.models.model import Model
+from scorebeam.models.options import ModelOptions
+from scorebeam.models.trees.inputs import feature_names
+
+_ITEM_TYPES = {
+    f"tensor({name})": pa.type_for_alias(name)
+    for name in ["float", "double", "float16", "bool", "string"]
+    + [f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)]
+}
+_OPS_FOR_MISSING_VALUES = ("Imputer", "IsNaN", "TreeEnsemble")
+_FATAL_ONLY = 4
+
+
+def load(path: Path, options: ModelOptions) -> Model:
+    # ONNX Runtime uploads usage events unless this is set before it starts.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    runtime = import_extra("onnxruntime", "onnx", "An ONNX model")
+    onnx = import_extra("onnx", "onnx", "An ONNX model")
+    settings = runtime.SessionOptions()
+    settings.intra_op_num_threads = 1 if options.threads else 0
+    settings.log_severity_level = _FATAL_ONLY
+    try:
+        proto = onnx.load(path, format="protobuf", load_external_data=False)
+        source = proto.SerializeToString() if _drop_zip_maps(proto.graph) else str(path)
+        session = runtime.InferenceSession(source, settings, ["CPUExecutionProvider"])
+    except Exception as error:  # ONNX Runtime's errors have no narrower base.
+        raise unreadable("ONNX Runtime", error) from None
+    takes_nan = any(node.op_type.startswith(_OPS_FOR_MISSING_VALUES) for node in proto.graph.node)
+    return OnnxModel(session, options, takes_nan)
+
+
+class OnnxModel(Model):
+    def __init__(self, session: Any, options: ModelOptions, takes_nan: bool) -> None:
+        self._session = session
+        inputs = session.get_inputs()
+        self._shapes = {input_.name: _shape(input_) for input_ in inputs}
+        self.features = _features(inputs, options, takes_nan)
+        self._stacks_columns = bool(options.features)
+        self._batch_size = next((rows for rows, *_ in self._shapes.values() if rows > 0), None)
+        outputs = {output.name: output for output in session.get_outputs()}
+        self._outputs = [
+            Output.of(o.name, _ITEM_TYPES.get(o.type), _shape(o), self._batch_size)
+            for o in map(outputs.__getitem__, options.choose_outputs(list(outputs), list(outputs)))
+        ]
+        self.output_schema = pa.schema((output.name, output.type) for output in self._outputs)
+
+    def describe(self) -> dict[str, Any]:
+        producer = self._session.get_modelmeta().producer_name
+        return {"kind": "ONNX", "engine": "ONNX Runtime", "exported_by": producer}
+
+    def score(self, features: pa.RecordBatch) -> pa.RecordBatch:
+        sequences = [f.name for f in self.features if pa.types.is_list(f.type)]
+        return score_in_runs(self._run, features, self._batch_size, sequences)
+
+    def _run(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        feeds = {
+            name: as_tensor(name, values, len(batch), shape[1:])
+            for (name, shape), values in zip(self._shapes.items(), self._values(batch), strict=True)
+        }
+        try:
+            arrays = self._session.run(self.output_schema.names, feeds)
+        except Exception as error:
+            if type(error).__name__ not in ("InvalidArgument", "Fail", "RuntimeException"):
+                raise
+            raise DataError(first_line(str(error).rpartition("Status Message: ")[2])) from None
+        columns = [o.column(a, len(batch)) for o, a in zip(self._outputs, arrays, strict=True)]
+        return pa.RecordBatch.from_arrays(columns, schema=self.output_schema)
+
+    def _values(self, batch: pa.RecordBatch) -> list[Array]:
+        columns = [to_numpy(c.flatten() if is_list(c.type) else c) for c in batch.columns]
+        return [np.stack(columns, axis=1)] if self._stacks_columns else columns
+
+
+def _drop_zip_maps(graph: Any) -> bool:
+    """ZipMap makes a Python dict of each row's probabilities; its input is the same as a tensor."""
+    zip_maps = [node for node in graph.node if node.op_type == "ZipMap"]
+    for node in zip_maps:
+        classes = max(len(labels.ints) + len(labels.strings) for labels in node.attribute)
+        node.op_type, node.domain = "Identity", ""
+        node.ClearField("attribute")
+        for output in graph.output:
+            if output.name == node.output[0]:
+                output.type.tensor_type.elem_type = 1  # float
+                output.type.tensor_type.shape.dim.add()
+                output.type.tensor_type.shape.dim.add(dim_value=classes)
+    return bool(zip_maps)
+
+
+def _shape(tensor: Any) -> Shape:
+    return tuple(size if isinstance(size, int) else -1 for size in tensor.shape)
+
+
+def _features(inputs: list[Any], options: ModelOptions, takes_nan: bool) -> tuple[Feature, ...]:
+    """A feature for each input or, given their names, for each column of the only input."""
+    types = {input_.name: _input_type(input_) for input_ in inputs}
+    if options.features:
+        matrix, *others = types.values()
+        if others or pa.types.is_list(matrix):
+            raise RequestError(
+                "--features names the columns of a single input of fixed width, but the inputs "
+                f"are {listed(types)}. Use --bind INPUT=COLUMN instead."
+            )
+        width = matrix.list_size if is_list(matrix) else 1
+        types = dict.fromkeys(feature_names([], width, "", options), item_type(matrix))
+    return tuple(
+        Feature(name, type_, required=not (takes_nan and pa.types.is_floating(type_)))
+        for name, type_ in types.items()
+    )
+
+
+def _input_type(input_: Any) -> pa.DataType:
+    item, shape = _ITEM_TYPES.get(input_.type), _shape(input_)
+    if item is None or not shape or shape[1:].count(-1) > 1:
+        raise RequestError(
+            f'the input "{input_.name}" is a {input_.type} of shape {input_.shape}, which cannot '
+            "be fed from a column. Export the model with inputs of numbers or strings that have a "
+            "batch dimension and at most one other unknown size."
+        )
+    return input_type(item, shape[1:])

@@ -1,0 +1,202 @@
+"""What every kind of model promises, whatever library made it."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from scorebeam.models.errors import DataError, RequestError
+from scorebeam.models.feature import is_list, item_type
+from scorebeam.models.loading import load_model
+from scorebeam.models.scoring import score_columns
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+EXPORTS = [
+    "tf115_dnn_forwarded",
+    "tf115_linear_raw_forwarded",
+    "tf221_keras3",
+    "tf28_boosted_multiclass",
+    "tf114_gtflow",
+]
+NUMBERS = ["age", "visits"]
+
+
+def xgboost(frame, labels, path):
+    from xgboost import XGBClassifier
+
+    trained = XGBClassifier(n_estimators=5, enable_categorical=True, n_jobs=1).fit(frame, labels)
+    trained.save_model(path.with_suffix(".json"))
+    path.with_suffix(".json").rename(path)
+
+
+def lightgbm(frame, labels, path):
+    from lightgbm import LGBMClassifier
+
+    LGBMClassifier(n_estimators=5, n_jobs=1, verbose=-1).fit(frame, labels).booster_.save_model(
+        path
+    )
+
+
+def sklearn(frame, labels, path):
+    from sklearn.ensemble import RandomForestClassifier
+    from skops.io import dump
+
+    dump(RandomForestClassifier(5, random_state=0).fit(frame[NUMBERS], labels), path)
+
+
+def catboost(frame, labels, path):
+    from catboost import CatBoostClassifier
+
+    trained = CatBoostClassifier(
+        5, cat_features=["plan"], thread_count=1, allow_writing_files=False
+    )
+    trained.fit(frame, labels, verbose=False).save_model(str(path))
+
+
+def ydf(frame, labels, path):
+    from ydf import GradientBoostedTreesLearner
+
+    learner = GradientBoostedTreesLearner(label="label", num_trees=5, num_threads=1)
+    learner.train(frame.astype({"plan": str}).assign(label=labels), verbose=0).save(str(path))
+
+
+def onnx(frame, labels, path):
+    from skl2onnx import to_onnx
+    from sklearn.compose import make_column_transformer
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.pipeline import make_pipeline
+
+    numbers = frame[NUMBERS].astype(np.float32)
+    trained = make_pipeline(make_column_transformer(("passthrough", NUMBERS)), LogisticRegression())
+    path.write_bytes(to_onnx(trained.fit(numbers, labels), numbers).SerializeToString())
+
+
+@pytest.fixture(scope="module", params=[*EXPORTS, xgboost, lightgbm, sklearn, catboost, ydf, onnx])
+def case(request, tmp_path_factory):
+    """A model's path, and rows that it can score."""
+    if request.param in EXPORTS:
+        folder = FIXTURES / request.param
+        return folder / "model", pq.read_table(folder / "input.parquet")
+    rng = np.random.default_rng(0)
+    age, visits, plan = rng.normal(40, 9, 300), rng.poisson(3, 300), rng.choice(["a", "b"], 300)
+    frame = pd.DataFrame({"age": age, "visits": visits, "plan": pd.Categorical(plan)})
+    path = tmp_path_factory.mktemp("contract") / "model"
+    request.param(frame, np.digitize(age / 9 + visits + 2 * (plan == "a"), [7, 9]), path)
+    return path, pa.table({"age": age, "visits": visits, "plan": plan})
+
+
+@pytest.fixture(scope="module")
+def model(case):
+    return load_model(case[0], threads=1)
+
+
+@pytest.fixture(scope="module")
+def table(case):
+    return case[1]
+
+
+@pytest.fixture(scope="module")
+def scored(model, table):
+    return model.predict(table)
+
+
+@pytest.fixture
+def number(model):
+    """The name of a numeric feature."""
+    return next(f.name for f in model.features if pa.types.is_floating(f.type))
+
+
+def assert_same(actual, expected):
+    """Floats may differ in the last digit, with where a row falls in a vector register."""
+    assert (actual.schema, len(actual)) == (expected.schema, len(expected))
+    for found, wanted in zip(actual.columns, expected.columns, strict=True):
+        if pa.types.is_floating(item_type(wanted.type)):
+            np.testing.assert_allclose(items(found), items(wanted), rtol=2e-6, atol=1e-6)
+        else:
+            assert found.equals(wanted)
+
+
+def items(column):
+    column = column.combine_chunks()
+    return column.flatten() if is_list(column.type) else column
+
+
+def test_schemas_are_known_at_load_and_exact(model, table, scored):
+    assert set(model.input_schema.names) <= set(table.schema.names)
+    assert set(model.forwarded) <= set(model.input_schema.names) & set(scored.schema.names)
+    batch = table.combine_chunks().to_batches()[0]
+    outputs = score_columns(model, batch, {f.name: f.name for f in model.features}).outputs
+    assert (outputs.schema, len(outputs)) == (model.output_schema, len(table))
+    outputs.validate(full=True)
+    assert not any(column.null_count for column in outputs.columns)
+    assert len({str(row) for row in outputs.drop_columns(model.forwarded).to_pylist()}) > 3
+
+
+def test_columns_bind_by_name(model, table, scored, number):
+    shuffled = table.select(table.schema.names[::-1]).add_column(0, "spare", table[0])
+    assert model.predict(shuffled).equals(scored)
+    renamed = table.rename_columns({number: "other"})
+    assert model.predict(renamed, bind={number: "other"}).equals(scored)
+
+
+def test_slices_and_chunks(model, table, scored):
+    assert_same(model.predict(table[13:50]), scored[13:50])
+    assert_same(model.predict(pa.concat_tables([table[:9], table[9:9], table[9:]])), scored)
+
+
+def test_no_rows(model, table):
+    assert model.predict(table[:0]).equals(model.output_schema.empty_table())
+
+
+def test_a_row_scores_the_same_alone_or_among_a_hundred_thousand(model, table, scored):
+    assert_same(pa.concat_tables(model.predict(table[i : i + 1]) for i in range(40)), scored[:40])
+    rows = np.random.default_rng(0).integers(len(table), size=100_000)
+    assert_same(model.predict(table.take(rows)), scored.take(rows))
+
+
+@pytest.mark.parametrize("as_frame", [pa.Table.to_pandas, pl.from_arrow])
+def test_pandas_and_polars(model, table, scored, as_frame):
+    assert model.predict(as_frame(table)).equals(scored)
+
+
+def test_a_missing_column_is_named_with_the_nearest(model, table, number):
+    with pytest.raises(RequestError, match=f'no column "{number}".*nearest is "{number}2"'):
+        model.predict(table.rename_columns({number: f"{number}2"}))
+
+
+def test_a_bad_row_is_singled_out(model, table, scored, number):
+    text = table[number].cast(pa.string()).to_pylist()
+    text[4] = "abc"
+    table = table.drop_columns(number).append_column(number, pa.array(text)).combine_chunks()
+    with pytest.raises(DataError, match=f'Row 5: column "{number}" holds "abc"'):
+        model.predict(table)
+    result = score_columns(model, table.to_batches()[0], {f.name: f.name for f in model.features})
+    assert [(row.position, row.column) for row in result.bad_rows] == [(4, number)]
+    assert_same(pa.table(result.outputs), pa.concat_tables([scored[:4], scored[5:]]))
+
+
+def test_threads_share_a_model_from_its_first_call(case, table, scored):
+    model = load_model(case[0])
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda start: model.predict(table[start:]), range(24)))
+    for start, result in enumerate(results):
+        assert_same(result, scored[start:])
+
+
+def test_outputs_can_be_chosen_and_ordered(case, table, scored):
+    names = scored.schema.names[::-1][:2]
+    assert_same(load_model(case[0], outputs=names).predict(table), scored.select(names))
+    with pytest.raises(RequestError, match=f'no output "nonsense".*"{names[0]}"'):
+        load_model(case[0], outputs=["nonsense"])
+
+
+def test_the_description_is_json(model):
+    facts = model.describe()
+    assert list(facts)[:2] == ["kind", "engine"]
+    assert json.loads(json.dumps(facts, allow_nan=False)) == facts

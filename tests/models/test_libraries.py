@@ -1,0 +1,288 @@
+"""CatBoost, YDF and ONNX models give what their own library gives."""
+
+import os
+import subprocess
+import sys
+
+import catboost
+import numpy as np
+import onnx
+import pandas as pd
+import pyarrow as pa
+import pytest
+import ydf
+from onnx import TensorProto, helper
+from skl2onnx import to_onnx
+from sklearn.compose import make_column_transformer
+from sklearn.impute import SimpleImputer
+from sklearn.linear_model import LinearRegression, LogisticRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder
+
+from scorebeam.models.errors import DataError, RequestError
+from scorebeam.models.loading import load_model
+
+ROWS = 300
+
+
+@pytest.fixture
+def frame():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=ROWS).astype(np.float32)
+    shop, city = rng.integers(5, 9, ROWS), rng.choice(["Oslo", "Zürich", "", "nan"], ROWS)
+    member = rng.random(ROWS) < 0.5
+    signal = x + (shop == 7) * 2 + (city == "Zürich") + member
+    x[::11] = np.nan
+    return pd.DataFrame({"x": x, "shop": shop, "city": city, "member": member, "signal": signal})
+
+
+def labels(frame, kind):
+    signal = frame.pop("signal").to_numpy()
+    return {
+        "real": signal,
+        "positive": np.exp(signal / 3),
+        "chance": 1 / (1 + np.exp(1 - signal)),
+        "two": np.where(signal > 1, "yes", "no"),
+        "three": np.digitize(signal, [0.5, 2]) * 10,
+        "reals": np.stack([signal, -signal], axis=1),
+        "flags": np.stack([signal > 0, signal > 2], axis=1).astype(int),
+    }[kind]
+
+
+def assert_close(column, expected):
+    np.testing.assert_allclose(column.to_pylist(), expected, rtol=1e-5, atol=1e-6)
+
+
+def train_catboost(tmp_path, kind, data, target, **settings):
+    settings = {"cat_features": ["shop", "city", "member"]} | settings
+    trained = kind(
+        8, learning_rate=0.5, depth=4, thread_count=1, allow_writing_files=False, **settings
+    )
+    trained.fit(data, target, verbose=False).save_model(str(tmp_path / "model"))
+    return trained, tmp_path / "model"
+
+
+@pytest.mark.parametrize(
+    ("loss", "target"),
+    [
+        ("Logloss", "two"),
+        ("CrossEntropy", "chance"),
+        ("MultiClass", "three"),
+        ("MultiClass", "two"),
+        ("MultiClassOneVsAll", "three"),
+        ("MultiLogloss", "flags"),
+    ],
+)
+def test_catboost_classifiers(tmp_path, frame, loss, target):
+    y = labels(frame, target)
+    trained, path = train_catboost(
+        tmp_path, catboost.CatBoostClassifier, frame, y, loss_function=loss
+    )
+    frame.loc[:9, "city"] = "unseen"
+    scored, chances = load_model(path).predict(frame), trained.predict_proba(frame)
+    assert_close(scored["prediction"], chances if loss.startswith("Multi") else chances[:, 1])
+    assert scored["predicted_class"].to_pylist() == np.squeeze(trained.predict(frame)).tolist()
+
+
+@pytest.mark.parametrize(
+    ("loss", "target"),
+    [
+        ("RMSE", "real"),
+        ("Poisson", "positive"),
+        ("Tweedie:variance_power=1.5", "positive"),
+        ("RMSEWithUncertainty", "real"),
+        ("MultiRMSE", "reals"),
+    ],
+)
+def test_catboost_regressors(tmp_path, frame, loss, target):
+    y = labels(frame, target)
+    trained, path = train_catboost(
+        tmp_path, catboost.CatBoostRegressor, frame, y, loss_function=loss
+    )
+    scored = load_model(path).predict(frame)
+    assert scored.schema.names == ["prediction"]
+    assert_close(scored["prediction"], trained.predict(frame))
+
+
+def test_catboost_keeps_its_saved_threshold(tmp_path, frame):
+    y = labels(frame, "two")
+    trained, path = train_catboost(tmp_path, catboost.CatBoostClassifier, frame, y)
+    before = trained.predict(frame).tolist()
+    trained.set_probability_threshold(0.9)
+    trained.save_model(str(path))
+    classes = load_model(path).predict(frame)["predicted_class"].to_pylist()
+    assert classes == trained.predict(frame).tolist() != before
+
+
+@pytest.mark.parametrize("target", ["two", "three"])
+def test_catboost_other_outputs_and_rounds(tmp_path, frame, target):
+    y = labels(frame, target)
+    trained, path = train_catboost(tmp_path, catboost.CatBoostClassifier, frame, y)
+    pool = catboost.Pool(frame, cat_features=["shop", "city", "member"])
+    scored = load_model(path, outputs=["margin", "leaves", "contributions"]).predict(frame)
+    assert_close(scored["margin"], trained.predict(pool, "RawFormulaVal"))
+    assert_close(scored["leaves"], trained.calc_leaf_indexes(pool))
+    assert_close(scored["contributions"], trained.get_feature_importance(pool, "ShapValues"))
+    early = load_model(path, outputs=["margin"], rounds=3).predict(frame)
+    assert_close(early["margin"], trained.predict(pool, "RawFormulaVal", ntree_end=3))
+
+
+@pytest.mark.parametrize("type_", [pa.int64(), pa.float64(), pa.string()])
+def test_a_catboost_integer_category_stays_an_integer_beside_a_null(tmp_path, frame, type_):
+    y = labels(frame, "real")
+    trained, path = train_catboost(tmp_path, catboost.CatBoostRegressor, frame, y)
+    shops = [None, *frame["shop"][1:]]
+    table = pa.table(frame).set_column(1, "shop", pa.array(shops).cast(type_))
+    expected = trained.predict(frame.assign(shop=["", *frame["shop"][1:]]))
+    assert_close(load_model(path).predict(table)["prediction"], expected)
+
+
+def test_a_fractional_category_is_a_bad_row(tmp_path, frame):
+    y = labels(frame, "real")
+    _, path = train_catboost(tmp_path, catboost.CatBoostRegressor, frame, y)
+    with pytest.raises(DataError, match=r'Row 2: .*"shop" must be text or a whole number'):
+        load_model(path).predict(frame[:2].assign(shop=[7, 7.5]))
+
+
+def test_catboost_without_feature_names(tmp_path, frame):
+    y, matrix = labels(frame, "real"), frame[["x", "shop"]].to_numpy()
+    trained, path = train_catboost(tmp_path, catboost.CatBoostRegressor, matrix, y, cat_features=[])
+    with pytest.raises(RequestError, match="--features"):
+        load_model(path).predict(frame)
+    scored = load_model(path, features=["x", "shop"]).predict(frame)
+    assert_close(scored["prediction"], trained.predict(matrix))
+
+
+def test_catboost_text_features(tmp_path, frame):
+    y = labels(frame, "two")
+    notes = pd.DataFrame(
+        {"x": frame["x"], "note": np.where(y == "yes", "a fine day", "a dull day")}
+    )
+    settings = {"cat_features": [], "text_features": ["note"]}
+    trained, path = train_catboost(tmp_path, catboost.CatBoostClassifier, notes, y, **settings)
+    assert_close(load_model(path).predict(notes)["prediction"], trained.predict_proba(notes)[:, 1])
+
+
+def train_ydf(tmp_path, learner, data, **settings):
+    trained = learner(num_trees=5, num_threads=1, **settings).train(data, verbose=0)
+    trained.save(str(tmp_path / "model"))
+    return trained, tmp_path / "model"
+
+
+@pytest.mark.parametrize("learner", [ydf.GradientBoostedTreesLearner, ydf.RandomForestLearner])
+@pytest.mark.parametrize("target", ["two", "three", "real"])
+def test_ydf(tmp_path, frame, learner, target):
+    task = ydf.Task.REGRESSION if target == "real" else ydf.Task.CLASSIFICATION
+    frame["y"] = labels(frame, target)
+    features = ["x", ("shop", ydf.Semantic.CATEGORICAL), "city", "member"]
+    trained, path = train_ydf(tmp_path, learner, frame, label="y", task=task, features=features)
+    frame.loc[:9, "city"], frame.loc[10:19, "city"], frame.loc[20:29, "shop"] = "unseen", None, 99
+    scored = load_model(path).predict(frame)
+    assert_close(scored["prediction"], trained.predict(frame))
+    if target != "real":
+        assert scored["predicted_class"].to_pylist() == trained.predict_class(frame).tolist()
+
+
+@pytest.mark.parametrize("target", ["two", "three"])
+def test_ydf_contributions_add_up_to_the_margin(tmp_path, frame, target):
+    frame["y"] = labels(frame, target)
+    trained, path = train_ydf(tmp_path, ydf.GradientBoostedTreesLearner, frame, label="y")
+    model = load_model(path, outputs=["contributions"])
+    reasons = np.array(model.predict(frame)["contributions"].to_pylist())
+    position = model.input_schema.names.index("city")
+    np.testing.assert_allclose(reasons[..., position], trained.predict_shap(frame)[0]["city"])
+    odds = np.exp(reasons.sum(axis=-1))
+    chances = odds / (1 + odds if target == "two" else odds.sum(axis=1, keepdims=True))
+    np.testing.assert_allclose(chances, trained.predict(frame), atol=1e-5)
+
+
+def test_ydf_vectors_sets_and_codes(tmp_path):
+    rng = np.random.default_rng(0)
+    tags = [
+        rng.choice(["a", "b", "c"], rng.integers(3), replace=False).tolist() for _ in range(ROWS)
+    ]
+    data = {"vector": rng.normal(size=(ROWS, 3)), "tags": tags, "code": rng.integers(-1, 4, ROWS)}
+    y = data["vector"][:, 1] + ["b" in row for row in tags] + (data["code"] == 2)
+    features = [
+        "vector",
+        ydf.Column("tags", ydf.Semantic.CATEGORICAL_SET),
+        ydf.Column("code", ydf.Semantic.CATEGORICAL, is_already_integerized=True),
+    ]
+    settings = {"label": "y", "task": ydf.Task.REGRESSION, "features": features}
+    trained, path = train_ydf(tmp_path, ydf.RandomForestLearner, data | {"y": y}, **settings)
+    tags[1] = None
+    codes = pa.array(data["code"], mask=data["code"] < 0)
+    table = pa.table({"vector": data["vector"].tolist(), "tags": tags, "code": codes})
+    model = load_model(path)
+    assert_close(model.predict(table)["prediction"], trained.predict(data))
+    for row in range(10):
+        assert_close(model.predict(table[row : row + 1])[0], trained.predict(data)[row : row + 1])
+
+
+def save_onnx(tmp_path, model):
+    onnx.save(model, tmp_path / "model", format="protobuf")
+    return tmp_path / "model"
+
+
+@pytest.mark.parametrize("zipmap", [True, False])
+def test_an_onnx_pipeline_with_named_inputs(tmp_path, frame, zipmap):
+    y, frame = labels(frame, "three"), frame[["x", "city"]]
+    columns = make_column_transformer((SimpleImputer(), ["x"]), (OneHotEncoder(), ["city"]))
+    trained = make_pipeline(columns, LogisticRegression()).fit(frame, y)
+    model = load_model(save_onnx(tmp_path, to_onnx(trained, frame, options={"zipmap": zipmap})))
+    classes, chances = model.predict(frame).columns
+    assert classes.to_pylist() == trained.predict(frame).tolist()
+    assert_close(chances, trained.predict_proba(frame))
+    with pytest.raises(DataError, match=r"Row 2: the model failed on it: .*[Uu]nknown"):
+        model.predict(frame[:2].assign(city=["Oslo", "unseen"]))
+
+
+def test_an_onnx_matrix_is_a_list_column_or_named_columns(tmp_path):
+    matrix = np.random.default_rng(0).normal(size=(ROWS, 2)).astype(np.float32)
+    trained = LinearRegression().fit(matrix, matrix @ [1, 10])
+    path = save_onnx(tmp_path, to_onnx(trained, matrix))
+    table = pa.table({"b": matrix[:, 1], "a": matrix[:, 0], "X": matrix.tolist()})
+    assert_close(load_model(path).predict(table)["variable"], trained.predict(matrix))
+    named = load_model(path, features=["a", "b"])
+    assert_close(named.predict(table)["variable"], trained.predict(matrix))
+    with pytest.raises(DataError, match='Row 1: column "a" is empty'):
+        named.predict(pa.table({"a": [None, 1.0], "b": [1, 2]}))
+    with pytest.raises(RequestError, match="lists 3 names, but the model has 2"):
+        load_model(path, features=["a", "b", "c"])
+
+
+def graph_with_a_total(tmp_path, rows):
+    nodes = [
+        helper.make_node("ReduceMean", ["x"], ["mean"], axes=[1], keepdims=0),
+        helper.make_node("ReduceSum", ["x"], ["total"], keepdims=0),
+    ]
+    shapes = {"x": [rows, None], "mean": [rows], "total": []}
+    x, *outputs = (helper.make_tensor_value_info(n, TensorProto.FLOAT, shapes[n]) for n in shapes)
+    graph, opset = helper.make_graph(nodes, "means", [x], outputs), helper.make_opsetid("", 13)
+    return save_onnx(tmp_path, helper.make_model(graph, opset_imports=[opset], ir_version=8))
+
+
+@pytest.mark.parametrize("rows", [None, 1, 4])
+def test_onnx_sequences_fixed_batches_and_outputs_without_rows(tmp_path, rows):
+    path = graph_with_a_total(tmp_path, rows)
+    with pytest.raises(RequestError, match='"total" has no batch dimension'):
+        load_model(path)
+    scored = load_model(path, outputs=["mean"]).predict(pa.table({"x": [[1, 3], [5], [7, 9]]}))
+    assert scored.to_pydict() == {"mean": [2, 5, 8]}
+
+
+def test_onnx_runtime_starts_silent_and_without_telemetry(tmp_path):
+    script = """
+import os, sys
+from scorebeam.models.loading import load_model
+def check(event, arguments):
+    if event == "import" and arguments[0].startswith("onnxruntime"):
+        if os.environ.get("ORT_DISABLE_TELEMETRY") != "1":
+            os._exit(9)
+sys.addaudithook(check)
+print(load_model(sys.argv[1], outputs=["mean"]).describe()["kind"])
+"""
+    command = [sys.executable, "-c", script, graph_with_a_total(tmp_path, None)]
+    environment = {name: os.environ[name] for name in os.environ.keys() - {"ORT_DISABLE_TELEMETRY"}}
+    run = subprocess.run(command, capture_output=True, text=True, env=environment)
+    assert (run.stdout, run.stderr) == ("ONNX\n", "")
