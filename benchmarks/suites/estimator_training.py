@@ -17,8 +17,8 @@ REPEATS = 5
 CASES = {
     "linear, batch 32": ([], 32, []),
     "two layers of 64, batch 256": ([64, 64], 256, []),
-    "the same, with a hook that only watches": ([64, 64], 256, [estimator.SessionRunHook()]),
-    "the same, with a hook that fetches a tensor": (
+    "the same, with a hook that asks for nothing": ([64, 64], 256, [estimator.SessionRunHook()]),
+    "the same, with a hook that fetches on every step": (
         [64, 64],
         256,
         [estimator.StopAtStepHook(None, STEPS)],

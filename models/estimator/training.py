@@ -8,7 +8,6 @@ import logging
 import math
 import os
 from collections.abc import Sequence
-from functools import partial
 from typing import Any, TypeAlias
 
 import tensorflow as tf
@@ -19,6 +18,7 @@ from scorebeam.models.estimator.checkpoints import ResumingSaver
 from scorebeam.models.estimator.evaluation import write_scalars
 from scorebeam.models.estimator.graphs import ModelGraph
 from scorebeam.models.estimator.spec import Hook
+from scorebeam.models.estimator.stepper import Stepper
 
 Listener: TypeAlias = tf1.train.CheckpointSaverListener
 MOST_RUNS_PER_STEP = 10_000
@@ -43,9 +43,10 @@ def train(
         progress = _Progress(model, folder)
         latest = tf.train.latest_checkpoint(folder)
         with model.session([*hooks, checkpoints, progress], latest) as monitored:
-            session, stepper = monitored.raw_session(), _Stepper(monitored, hooks, fetches)
+            session = monitored.raw_session()
+            stepper = Stepper(session, fetches, hooks)
             step, stalled = _global_step(session), 0
-            while step < last_step and not stepper.should_stop():
+            while step < last_step and not (stepper.stop_requested or monitored.should_stop()):
                 if progress.wants_summary(step + 1):
                     (loss, reached), summary = stepper.run_with(progress.summary_op)
                     progress.add_summary(summary, int(reached))
@@ -71,35 +72,6 @@ def _check_step(loss: float, stalled: int, last_step: float) -> None:
             f"train_op ran {stalled:,} times without advancing the global step, so training would "
             "never end. Pass tf.compat.v1.train.get_global_step() to the optimizer."
         )
-
-
-class _Stepper:
-    """Runs a step and its hooks, on the bare session unless a hook may add fetches or feeds."""
-
-    def __init__(self, monitored: Any, hooks: Sequence[Hook], fetches: Any) -> None:
-        session = monitored.raw_session()
-        self._monitored = monitored
-        self._fetches = fetches
-        self._context = tf1.train.SessionRunContext(tf1.train.SessionRunArgs(fetches), session)
-        self._no_values = tf1.train.SessionRunValues(None, tf1.RunOptions(), tf1.RunMetadata())
-        if all(type(hook).before_run is Hook.before_run for hook in hooks):
-            self._run, self._step, self._hooks = session.run, session.make_callable(fetches), hooks
-        else:
-            self._run, self._step, self._hooks = monitored.run, partial(monitored.run, fetches), ()
-
-    def should_stop(self) -> bool:
-        return bool(self._context.stop_requested or self._monitored.should_stop())
-
-    def run(self) -> Any:
-        return self._after_hooks(self._step())
-
-    def run_with(self, extra: tf.Tensor) -> Any:
-        return self._after_hooks(self._run([self._fetches, extra]))
-
-    def _after_hooks(self, values: Any) -> Any:
-        for hook in self._hooks:
-            hook.after_run(self._context, self._no_values)
-        return values
 
 
 class _Timer:

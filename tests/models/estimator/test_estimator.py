@@ -83,6 +83,27 @@ def test_hook_that_fetches_nothing_stops_training(tmp_path):
     assert model.get_variable_value("total") == 30
 
 
+def test_hooks_feed_fetch_and_trace(tmp_path):
+    fetched = []
+
+    class Trace(estimator.SessionRunHook):
+        def before_run(self, run_context):
+            options = tf1.RunOptions(trace_level=tf1.RunOptions.SOFTWARE_TRACE)
+            return estimator.SessionRunArgs({"x": "x:0"}, options=options)
+
+        def after_run(self, run_context, run_values):
+            fetched.append((run_values.results, bool(run_values.run_metadata.step_stats.dev_stats)))
+
+    def input_fn():
+        return {"x": tf1.placeholder(tf.float32, [], "x")}
+
+    feed = estimator.FeedFnHook(lambda: {"x:0": len(fetched)})
+    model = estimator.Estimator(counter(estimator), tmp_path).train(input_fn, [feed, Trace()], 2)
+    assert fetched == [({"x": 0}, True), ({"x": 1}, True)]
+    with pytest.raises(ValueError, match='Two hooks feed "x:0"'):
+        model.train(input_fn, [feed, feed], steps=1)
+
+
 def test_listener_stops_training(tmp_path):
     class Stop(estimator.CheckpointSaverListener):
         def after_save(self, session, step):
