@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 from urllib.parse import urlsplit
@@ -64,11 +64,15 @@ def exists(path: str) -> bool:
     return bool(stat(path).type != fs.FileType.NotFound)
 
 
-def list_files(folder: str, recursive: bool = True) -> dict[str, fs.FileInfo]:
-    """The files in a folder by relative path, in order. An absent folder has none."""
+def list_entries(folder: str, recursive: bool = False) -> dict[str, fs.FileInfo]:
+    """What a folder holds, by relative path and in order. An absent folder holds nothing."""
     filesystem, inner = locate(folder)
     found = filesystem.get_file_info(fs.FileSelector(inner, True, recursive))
-    return dict(sorted((f.path[len(inner) :].lstrip("/"), f) for f in found if f.is_file))
+    return {f.path[len(inner) :].lstrip("/"): f for f in sorted(found, key=lambda f: f.path)}
+
+
+def list_files(folder: str) -> dict[str, fs.FileInfo]:
+    return {name: info for name, info in list_entries(folder, True).items() if info.is_file}
 
 
 def open_file(path: str) -> pa.NativeFile:
@@ -81,19 +85,19 @@ def read_bytes(path: str) -> bytes:
         return bytes(file.read())
 
 
-def write_bytes(path: str, data: bytes | pa.Buffer) -> None:
+def write_bytes(path: str, *pieces: bytes | pa.Buffer) -> None:
     """Writes a file that appears whole or not at all."""
     filesystem, inner = locate(path)
     if is_remote(path):  # An object appears only when its upload completes.
         with filesystem.open_output_stream(inner, compression=None) as stream:
-            stream.write(data)
+            stream.writelines(pieces)
         return
     folder, name = os.path.split(path)
     os.makedirs(folder, exist_ok=True)
     partial = f"{folder}/.{name}.{uuid.uuid4().hex}.partial"
     try:
         with open(partial, "wb") as file:
-            file.write(data)
+            file.writelines(pieces)
         os.replace(partial, path)
     finally:
         delete(partial)
@@ -122,3 +126,10 @@ def concurrently(function: Callable[[Item], Result], items: Iterable[Item]) -> l
     """Maps in threads, so that thousands of small requests overlap their waiting."""
     with ThreadPoolExecutor(32) as pool:
         return list(pool.map(function, items))
+
+
+def each(function: Callable[[str], Result], paths: Sequence[str]) -> list[Result]:
+    """Maps over files: in threads on a store, in turn on a disk, where threads only contend."""
+    if any(map(is_remote, paths)):
+        return concurrently(function, paths)
+    return [function(path) for path in paths]

@@ -1,0 +1,21 @@
+"""Beam transforms over Arrow batches. The command is built from these same four."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from scorebeam.transforms.predict import Predict
+    from scorebeam.transforms.read import ReadBatches
+    from scorebeam.transforms.rejoin import Rejoin
+    from scorebeam.transforms.write import WriteBatches
+
+__all__ = ["Predict", "ReadBatches", "Rejoin", "WriteBatches"]
+
+# Loaded on demand, so that checks and `inspect` can use this package's plain modules without Beam.
+_HOMES = {"Predict": "predict", "ReadBatches": "read", "Rejoin": "rejoin", "WriteBatches": "write"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,0 +1,154 @@
+"""What every input format offers: its columns, its pieces, and the rows of a piece."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import ClassVar, NamedTuple
+
+import pyarrow as pa
+
+from scorebeam.models.errors import RequestError
+from scorebeam.models.scoring import BadRow
+
+EXAMPLE = "\0example"
+"""The column of serialized tf.Example records, for a model that parses them itself."""
+MAX_RECORD_BYTES = 64 * 2**20
+MAX_NESTING = 32
+MAX_BATCH_ROWS = 262_144
+
+
+def number_column(name: str) -> str:
+    """Where a reader puts a feature's numbers when the column's text is forwarded too."""
+    return f"\0number:{name}"
+
+
+class InputFile(NamedTuple):
+    path: str
+    size: int
+    modified_ns: int
+    format: str
+    compression: str | None
+
+
+class Piece(NamedTuple):
+    """A stretch of one file that can be read alone, in the format's own unit."""
+
+    file: InputFile
+    start: int = 0
+    stop: int | None = None
+    first_row: int = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadOptions:
+    format: str | None = None
+    """The format of every file. By default each file's first bytes tell."""
+    encoding: str = "utf-8"
+    decimal: str | None = None
+    """The decimal mark of CSV numbers, for files whose values leave it open."""
+    column_types: Mapping[str, pa.DataType] = field(default_factory=dict)
+    """The types of forwarded columns, for formats that carry no schema."""
+    binary: tuple[str, ...] = ()
+    """tf.Example features that hold bytes, not UTF-8 text."""
+    split_bytes: int = 32 * 2**20
+
+
+@dataclass(frozen=True, kw_only=True)
+class Projection:
+    """The columns to read."""
+
+    features: Mapping[str, pa.DataType] = field(default_factory=dict)
+    """Columns for a model, which converts them; the types guide formats that have none."""
+    carried: Mapping[str, pa.DataType | None] = field(default_factory=dict)
+    """Columns that go to the output, and their types there once those are settled."""
+    everything: bool = False
+    """`carried` is meant to hold every column, so meeting another is an error."""
+    parsed_by_model: frozenset[str] | None = None
+    """If set, tf.Example records are passed on whole, and these features are left undecoded."""
+    watched: frozenset[str] = frozenset()
+    """Features that no sampled row had. Readers report those that they meet."""
+
+    @cached_property
+    def names(self) -> frozenset[str]:
+        return frozenset([*self.features, *self.carried])
+
+    def feature_type(self, column: str) -> pa.DataType | None:
+        # LightGBM saves a space as an underscore; binding decides whether such a match counts.
+        return self.features.get(column) or self.features.get(column.replace(" ", "_"))
+
+    def needs(self, column: str) -> bool:
+        return column in self.names or self.feature_type(column) is not None
+
+
+@dataclass
+class Chunk:
+    """Consecutive rows of a file. One that cannot be read keeps its place, filled with nulls."""
+
+    table: pa.Table
+    bad_rows: list[BadRow] = field(default_factory=list)
+    seen: frozenset[str] = frozenset()
+    """The watched features that some row here has."""
+    empty_rows: int = 0
+    """Rows of nothing but separators, which were passed over."""
+
+
+class Reader(ABC):
+    has_schema: ClassVar[bool] = True
+    """False where each row names its own columns, so that a sample may not show them all."""
+
+    def __init__(self, file: InputFile, projection: Projection, options: ReadOptions) -> None:
+        self.file, self.projection, self.options = file, projection, options
+
+    @abstractmethod
+    def schema(self) -> pa.Schema:
+        """All of the file's columns or, without a schema, those of its first rows."""
+
+    @abstractmethod
+    def plan(self) -> list[Piece]:
+        """Cuts the file into pieces of about `split_bytes`, as far as the format allows."""
+
+    @abstractmethod
+    def read(self, piece: Piece) -> Iterator[Chunk]:
+        """The piece's rows, with those of the projection's columns that the file has."""
+
+    def decoded_bytes(self) -> int:
+        """A rough guess at the file's size in memory."""
+        return self.file.size * (5 if self.file.compression else 1)
+
+    def select(self, names: list[str]) -> list[str]:
+        """The needed names, each of which has to be unique."""
+        needed = [name for name in names if self.projection.needs(name)]
+        if len(set(needed)) < len(needed):
+            twice = next(name for name in needed if needed.count(name) > 1)
+            raise RequestError(f'{self.file.path} has two columns named "{twice}". Rename one.')
+        return needed
+
+    def unknown_column(self, name: str) -> RequestError:
+        return RequestError(
+            f'{self.file.path} has the column "{name}", which the input\'s first rows do not.\n'
+            f"Declare it with --column-type {name}=TYPE, or list the columns to forward."
+        )
+
+
+class Damage(Exception):
+    """A reader's word that a file's bytes are wrong. `reading` adds the file and the remedy."""
+
+
+@contextmanager
+def reading(path: str) -> Iterator[None]:
+    try:
+        yield
+    except (Damage, pa.ArrowException, OSError, UnicodeError) as error:
+        if isinstance(error, OSError) and error.errno:
+            raise RequestError(f"{path} cannot be read: {error}") from error
+        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        raise RequestError(
+            f"{path} is damaged: {cause}.\nReplace the file with a whole copy and run again."
+        ) from error
+
+
+def table_of(columns: Mapping[str, pa.Array], rows: int) -> pa.Table:
+    """A table that keeps its row count even with no columns."""
+    return pa.table(dict(columns)) if columns else pa.table({"": pa.nulls(rows)}).select([])

@@ -1,0 +1,89 @@
+"""Raw bytes as NumPy sees them, and their passage to and from Arrow."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+
+from scorebeam.models.jit import compiled
+
+Bytes = npt.NDArray[np.uint8]
+Positions = npt.NDArray[np.int64]
+
+NO_BYTES = np.frombuffer(b"", np.uint8)
+as_int: Callable[[Any], int] = np.int64  # type: ignore[assignment]
+"""Within a kernel, widens to the type that Python's `int` stands for there."""
+
+
+def slices(data: Bytes, starts: Positions, stops: Positions) -> pa.Array:
+    """The given stretches of `data`, which are in order and apart, as a binary array."""
+    if not len(starts):
+        return pa.array([], pa.binary())
+    adjacent = np.array_equal(starts[1:], stops[:-1])
+    bounds = np.append(starts, stops[-1]) if adjacent else np.column_stack([starts, stops]).ravel()
+    buffers = [None, pa.py_buffer(bounds.astype(np.int32)), pa.py_buffer(data)]
+    array = pa.Array.from_buffers(pa.binary(), len(bounds) - 1, buffers)
+    return array if adjacent else array.take(np.arange(0, len(array), 2))
+
+
+def unpack(array: pa.Array) -> tuple[Bytes, Positions]:
+    """A binary or string array's bytes, and the bounds of its values within them."""
+    array = array.cast(pa.large_binary())
+    _, offsets, data = array.buffers()
+    bounds = np.frombuffer(offsets, np.int64, len(array) + 1, array.offset * 8)
+    return frozen(np.frombuffer(data or b"", np.uint8)), bounds.copy()
+
+
+def joined(array: pa.Array) -> pa.Buffer:
+    data, bounds = unpack(array)
+    return pa.py_buffer(data[bounds[0] : bounds[-1]])
+
+
+def frozen(data: Bytes) -> Bytes:
+    """Numba compiles again for read-only arrays, so every kernel is given that kind."""
+    view = data.view()
+    view.flags.writeable = False
+    return view
+
+
+@compiled
+def read_varint(data: Bytes, at: int, stop: int) -> tuple[int, int]:
+    """The value and the position after it, which is past `stop` if the value is cut short."""
+    value = 0
+    for shift in range(0, 70, 7):
+        if at >= stop:
+            break
+        byte = as_int(data[at])
+        at += 1
+        value |= (byte & 0x7F) << shift
+        if byte < 0x80:
+            return value, at
+    return 0, stop + 1
+
+
+@compiled
+def doubled(values: Positions) -> Positions:
+    longer = np.empty(2 * len(values), np.int64)
+    for index in range(len(values)):
+        longer[index] = values[index]
+    return longer
+
+
+@compiled
+def load32(data: Bytes, at: int) -> int:
+    """Four little-endian bytes. Unsigned indices let the compiler fuse them into one load."""
+    value = np.uint32(0)
+    for byte in range(4):
+        value |= np.uint32(data[np.uint64(at) + np.uint64(byte)]) << np.uint32(8 * byte)
+    return as_int(value)
+
+
+@compiled
+def hash_bytes(data: Bytes, start: int, stop: int) -> int:
+    """FNV-1a, which is the same in every process."""
+    state = np.uint64(0xCBF29CE484222325)
+    for at in range(start, stop):
+        state = (state ^ np.uint64(data[np.uint64(at)])) * np.uint64(0x100000001B3)
+    return as_int(state)

@@ -1,0 +1,71 @@
+"""Tells a file's format and compression from its first bytes, and failing that from its name."""
+
+import re
+
+import google_crc32c
+import pyarrow as pa
+
+from scorebeam.models import storage
+from scorebeam.models.errors import RequestError
+from scorebeam.transforms.formats.base import Damage, ReadOptions, reading
+
+_COMPRESSIONS = {
+    rb"\x1f\x8b\x08|\x78[\x01\x9c\xda]": "gzip",  # Arrow's gzip also reads TFRecord's zlib.
+    rb"\x28\xb5\x2f\xfd": "zstd",
+    rb"BZh[1-9](1AY&SY|\x17rE8P)": "bz2",
+    rb"\x04\x22\x4d\x18": "lz4",
+}
+_UNREADABLE = {
+    rb"PK\x03\x04|\xd0\xcf\x11\xe0": "a zip archive or a workbook. Unpack it, or save it as CSV",
+    rb"\xfd7zXZ": "compressed with xz. Use gzip, zstd, bz2 or lz4",
+    rb"ARROW1": "an Arrow IPC file. Save it as Parquet",
+}
+_SUFFIXES = {
+    r"\.(parquet|parq|pq)\b": "parquet",
+    r"\.avro\b": "avro",
+    r"\.tfrecords?\b": "tfrecord",
+    r"\.(jsonl|ndjson)\b": "jsonl",
+    r"\.(csv|tsv)\b": "csv",
+}
+_HEAD_BYTES = 64
+
+
+def detect(path: str, options: ReadOptions) -> tuple[str, str | None] | None:
+    """The format and the compression, or None for a file that rightly holds nothing."""
+    with reading(path), storage.open_file(path) as file:
+        head, compression = file.read(_HEAD_BYTES), None
+        if not _starts_a_tfrecord(head) and (compression := _match(_COMPRESSIONS, head)):
+            file.seek(0)
+            head = pa.CompressedInputStream(file, compression).read(_HEAD_BYTES)
+        if what := _match(_UNREADABLE, head):
+            raise RequestError(f"{path} is {what}.")
+        format = options.format or _format_of(head, path.rpartition("/")[2].lower())
+        if format == "parquet" and compression:
+            raise RequestError(f"{path} is Parquet inside {compression}. Decompress it first.")
+        if not head and format in ("parquet", "avro"):
+            raise Damage("it has zero bytes")
+    return (format, compression) if head else None
+
+
+def mask_checksum(crc: int) -> int:
+    return (((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF
+
+
+def _format_of(head: bytes, name: str) -> str:
+    if _starts_a_tfrecord(head):
+        return "tfrecord"
+    if binary := _match({rb"PAR1[\0-\x1f]": "parquet", rb"Obj\x01": "avro"}, head):
+        return binary
+    named = [format for suffix, format in _SUFFIXES.items() if re.search(suffix, name)]
+    if named:
+        return named[0]
+    return "jsonl" if name.endswith(".json") or re.match(rb"(\xef\xbb\xbf)?\s*\{", head) else "csv"
+
+
+def _starts_a_tfrecord(head: bytes) -> bool:
+    checksum = mask_checksum(google_crc32c.value(head[:8]))
+    return head[8:12] == checksum.to_bytes(4, "little")
+
+
+def _match(patterns: dict[bytes, str], head: bytes) -> str | None:
+    return next((found for pattern, found in patterns.items() if re.match(pattern, head)), None)

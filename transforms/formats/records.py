@@ -1,0 +1,135 @@
+"""What CSV, JSON Lines, TFRecord and Avro share: a stream of records, cut at their bounds."""
+
+import codecs
+from abc import abstractmethod
+from collections.abc import Iterator
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from scorebeam.models import storage
+from scorebeam.models.errors import RequestError
+from scorebeam.transforms.formats.base import MAX_RECORD_BYTES, Chunk, Damage, Piece, Reader
+from scorebeam.transforms.formats.buffers import NO_BYTES, Bytes, Positions, frozen, slices
+
+HEAD_BYTES = 2**20
+
+
+class Block(NamedTuple):
+    """The whole records at the start of a buffer."""
+
+    data: Bytes
+    starts: Positions
+    stops: Positions
+    consumed: int
+    rows: int
+    empty_rows: int = 0
+
+    def records(self) -> pa.Array:
+        return slices(self.data, self.starts, self.stops)
+
+
+class RecordReader(Reader):
+    is_text: ClassVar[bool] = False
+
+    @abstractmethod
+    def frame(self, data: Bytes, at_end: bool, first_row: int) -> Block:
+        """Finds the whole records in `data`, which starts at the start of one."""
+
+    @abstractmethod
+    def parse(self, block: Block, first_row: int) -> Iterator[Chunk]: ...
+
+    def first_offset(self) -> int:
+        """Where the rows start, past any header."""
+        return 0
+
+    def plan(self) -> list[Piece]:
+        # One quick pass finds true record bounds, and tells each piece its first row's number.
+        if not self._is_seekable():
+            return [Piece(self.file)]
+        pieces, start = [], self.first_offset()
+        for first_row, block in self.blocks(Piece(self.file), self.options.split_bytes):
+            pieces.append(Piece(self.file, start, start + block.consumed, first_row))
+            start += block.consumed
+        return pieces or [Piece(self.file)]
+
+    def read(self, piece: Piece) -> Iterator[Chunk]:
+        size = self.options.split_bytes if piece.stop is None else piece.stop - piece.start
+        for first_row, block in self.blocks(piece, size):
+            yield from self.parse(block, first_row)
+
+    def head(self, size: int = HEAD_BYTES) -> Bytes:
+        with self._open() as stream:
+            return self._read(stream, size)
+
+    def first_block(self) -> Block:
+        blocks = (block for _, block in self.blocks(Piece(self.file), HEAD_BYTES) if block.rows)
+        return next(blocks, None) or self.frame(NO_BYTES, True, 1)
+
+    def blocks(self, piece: Piece, size: int) -> Iterator[tuple[int, Block]]:
+        """Blocks of about `size` bytes, each with the number of its first row."""
+        position, row = max(piece.start, self.first_offset()), piece.first_row
+        stop = piece.stop or (self.file.size if self._is_seekable() else np.inf)
+        with self._open() as stream:
+            if self._is_seekable():
+                stream.seek(position)
+            else:
+                self._read(stream, position)
+            tail, at_end = NO_BYTES, False
+            while not at_end:
+                # A record longer than a block doubles the next read, which keeps rescans linear.
+                wanted = int(min(max(size, len(tail)), stop - position))
+                data = self._read(stream, wanted, after=tail)
+                position += len(data) - len(tail)
+                at_end = position >= stop or len(data) - len(tail) < wanted
+                block = self.frame(data, at_end, row)
+                tail = data[block.consumed :]
+                if max(len(tail), (block.stops - block.starts).max(initial=0)) > MAX_RECORD_BYTES:
+                    raise self.too_long(row + block.rows)
+                if at_end and len(tail):
+                    raise Damage(self.unfinished(row + block.rows))
+                if block.consumed:
+                    yield row, block
+                row += block.rows
+        if position < stop < np.inf:
+            raise Damage("it has become shorter since the run began")
+
+    def unfinished(self, row: int) -> str:
+        return f"it ends in the middle of row {row:,}"
+
+    def too_long(self, row: int) -> RequestError:
+        return RequestError(
+            f"{self.file.path}, near row {row:,}: a record is over the limit of "
+            f"{MAX_RECORD_BYTES >> 20} MiB.\nCheck the file for an unclosed quote or other damage."
+        )
+
+    def not_text(self) -> RequestError:
+        return RequestError(
+            f"{self.file.path} is not {self.options.encoding} text.\nName its encoding with "
+            "--encoding, such as cp1252 or utf-16, or its format with --input-format."
+        )
+
+    def _is_transcoded(self) -> bool:
+        return self.is_text and codecs.lookup(self.options.encoding).name != "utf-8"
+
+    def _is_seekable(self) -> bool:
+        return not self.file.compression and not self._is_transcoded()
+
+    def _open(self) -> pa.NativeFile:
+        stream = storage.open_file(self.file.path)
+        if self.file.compression:
+            stream = pa.CompressedInputStream(stream, self.file.compression)
+        if self._is_transcoded():
+            stream = pa.transcoding_input_stream(stream, self.options.encoding, "utf-8")
+        return stream
+
+    def _read(self, stream: pa.NativeFile, size: int, after: Bytes = NO_BYTES) -> Bytes:
+        kept = len(after)
+        # Arrow's pool reuses its pages, where a fresh NumPy array would fault each one in.
+        data = np.frombuffer(pa.allocate_buffer(kept + size), np.uint8)
+        data[:kept] = after
+        try:
+            return frozen(data[: kept + stream.readinto(data[kept:])])
+        except UnicodeError:
+            raise self.not_text() from None

@@ -1,0 +1,49 @@
+"""TFRecord files of tf.Example records."""
+
+from collections.abc import Iterator
+
+import pyarrow as pa
+
+from scorebeam.transforms.formats import tfrecord_framing as framing
+from scorebeam.transforms.formats.base import Chunk, Damage
+from scorebeam.transforms.formats.buffers import Bytes
+from scorebeam.transforms.formats.examples import (
+    StrayFeature,
+    decode_examples,
+    decoded_types,
+    examples_schema,
+)
+from scorebeam.transforms.formats.records import Block, RecordReader
+
+_PLACES_AT_ONCE = 2**19
+
+
+class TfRecordReader(RecordReader):
+    has_schema = False
+
+    def schema(self) -> pa.Schema:
+        return examples_schema(self._checked_records(self.first_block(), 1))
+
+    def frame(self, data: Bytes, at_end: bool, first_row: int) -> Block:
+        starts, stops, consumed, outcome = framing.find_records(data)
+        row = first_row + len(starts)
+        if outcome == framing.BAD_LENGTH:
+            raise Damage(f"the length of record {row:,} fails its checksum")
+        if outcome == framing.TOO_LONG:
+            raise self.too_long(row)
+        return Block(data, starts, stops, consumed, len(starts))
+
+    def parse(self, block: Block, first_row: int) -> Iterator[Chunk]:
+        records = self._checked_records(block, first_row)
+        # The decoder keeps a place for every feature of every row, present or not.
+        step = max(_PLACES_AT_ONCE // max(len(decoded_types(self.projection)), 1), 1)
+        for start in range(0, len(records), step):
+            try:
+                yield decode_examples(records[start : start + step], self.projection)
+            except StrayFeature as stray:
+                raise self.unknown_column(stray.args[0]) from None
+
+    def _checked_records(self, block: Block, first_row: int) -> pa.Array:
+        if (bad := framing.first_bad_checksum(block.data, block.starts, block.stops)) >= 0:
+            raise Damage(f"record {first_row + bad:,} fails its checksum")
+        return block.records()

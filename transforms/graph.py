@@ -1,0 +1,121 @@
+"""The shapes from which every job is built.
+
+Dealing work out and waiting for it both go through GroupByKey,
+ the one shuffle and the one barrier that every runner honours.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import apache_beam as beam
+import pyarrow as pa
+from apache_beam.transforms.window import GlobalWindows
+
+from scorebeam.models.model import as_batch
+from scorebeam.transforms.formats.values import as_dict
+
+_ROWS_IN_BATCH = 65_536
+
+
+class RecordBatchCoder(beam.coders.Coder):
+    """Arrow's own format. Pickling a slice of a batch would take the whole batch along."""
+
+    def encode(self, batch: pa.RecordBatch) -> bytes:
+        sink = pa.BufferOutputStream()
+        with pa.ipc.new_stream(sink, batch.schema) as writer:
+            writer.write_batch(batch)
+        return bytes(sink.getvalue())
+
+    def decode(self, encoded: bytes) -> pa.RecordBatch:
+        return pa.ipc.open_stream(encoded).read_next_batch()
+
+    def to_type_hint(self) -> Any:
+        return pa.RecordBatch
+
+
+beam.coders.registry.register_coder(pa.RecordBatch, RecordBatchCoder)
+
+
+class Start(beam.PTransform):
+    """Creates the items, with room for `width` to run at once after a later fan-out.
+
+    Dask keeps as many partitions as there were first elements, hence the placeholders.
+    """
+
+    def __init__(self, items: Sequence[Any], width: int) -> None:
+        self._padded = [*items, *[None] * max(width - len(items), 1)]
+
+    def expand(self, begin: Any) -> Any:
+        created = begin | beam.Create(self._padded).with_output_types(Any)
+        return created | "Drop placeholders" >> beam.FlatMap(_unless_placeholder)
+
+
+class Deal(beam.PTransform):
+    """Spreads (name, item) pairs over the workers, and gives each name's item once."""
+
+    def expand(self, pairs: Any) -> Any:
+        return pairs | beam.GroupByKey() | "Take" >> beam.Map(_first_item)
+
+
+class Gather(beam.PTransform):
+    """Waits for the collections, and gives one list of all their elements, even if empty."""
+
+    def expand(self, collections: Sequence[Any]) -> Any:
+        placeholder = collections[0].pipeline | beam.Create([None]).with_output_types(Any)
+        return (
+            (*collections, placeholder)
+            | beam.Flatten()
+            | "One key" >> beam.Map(_under_one_key)
+            | beam.GroupByKey()
+            | "List" >> beam.Map(_all_items)
+        )
+
+
+class AsBatches(beam.PTransform):
+    """Lets Arrow batches through, and gathers dicts and Beam rows into batches."""
+
+    def expand(self, elements: Any) -> Any:
+        if elements.element_type is pa.RecordBatch:
+            return elements
+        return elements | beam.ParDo(_AsBatchesFn()).with_output_types(pa.RecordBatch)
+
+
+class _AsBatchesFn(beam.DoFn):
+    def start_bundle(self) -> None:
+        self._rows: list[Any] = []
+
+    def process(self, element: Any) -> Iterator[Any]:
+        if isinstance(element, pa.RecordBatch | pa.Table):
+            yield as_batch(element)
+        else:
+            self._rows.append(as_dict(element))
+            if len(self._rows) == _ROWS_IN_BATCH:
+                yield self._take()
+
+    def finish_bundle(self) -> Iterator[Any]:
+        if self._rows:
+            yield GlobalWindows.windowed_value(self._take())
+
+    def _take(self) -> pa.RecordBatch:
+        rows, self._rows = self._rows, []
+        return pa.RecordBatch.from_struct_array(pa.array(rows))
+
+
+def names_of(names: str | Sequence[str]) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else tuple(names)
+
+
+def _unless_placeholder(item: Any) -> list[Any]:
+    return [] if item is None else [item]
+
+
+def _first_item(pair: tuple[str, Iterable[Any]]) -> Any:
+    return next(iter(pair[1]))
+
+
+def _under_one_key(item: Any) -> tuple[str, Any]:
+    return "", item
+
+
+def _all_items(pair: tuple[str, Iterable[Any]]) -> Any:
+    return [item for item in pair[1] if item is not None]

@@ -1,0 +1,47 @@
+"""The ways in which two sides can fail to match one to one, and the verdict on them."""
+
+from collections.abc import Mapping
+
+from scorebeam.models.errors import DataError, RequestError
+from scorebeam.transforms.ledger import Tally
+
+DUPLICATES = "duplicate_predictions"
+MISMATCHES = {
+    DUPLICATES: "predictions repeat an earlier prediction's key",
+    "null_input_keys": "input rows have a null key",
+    "null_prediction_keys": "predictions have a null key",
+    "unmatched_inputs": "input rows have no prediction",
+    "unmatched_predictions": "predictions have no input row",
+}
+
+
+def check_matches(tally: Tally, allow_unmatched: bool, option: str) -> None:
+    """A duplicate always fails: nothing says which of its predictions is the right one."""
+    found = [kind for kind in MISMATCHES if tally.counts[kind]]
+    if DUPLICATES in found or (found and not allow_unmatched):
+        remedy = (
+            "Use a key that is unique among the predictions; it may span several columns."
+            if DUPLICATES in found
+            else f"Check the key, or give unmatched input rows null predictions with {option}."
+        )
+        lines = [
+            "The keys do not match one to one:",
+            *describe_mismatches(tally.counts, tally.examples),
+            remedy,
+        ]
+        raise DataError("\n".join(lines))
+
+
+def describe_mismatches(counts: Mapping[str, int], examples: Mapping[str, list[str]]) -> list[str]:
+    return [
+        f"  {counts[kind]:,} {text}, such as {', '.join(examples[kind])}"
+        for kind, text in MISMATCHES.items()
+        if counts.get(kind)
+    ]
+
+
+def clash(name: str) -> RequestError:
+    return RequestError(
+        f'The input and the predictions both have a column "{name}", and it was not forwarded '
+        "from one to the other.\nRename it on one side."
+    )

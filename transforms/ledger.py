@@ -1,0 +1,168 @@
+"""The account that travels with each batch: where its rows came from and what became of them.
+
+It rides in the batch's schema metadata, so elements stay plain Arrow batches.
+"""
+
+import hashlib
+import json
+import time
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+from pydantic import BaseModel, Field
+
+from scorebeam.models.errors import DataError
+from scorebeam.models.scoring import BadRow
+
+MAX_EXAMPLES = 5
+_METADATA_KEY = b"scorebeam.ledger"
+
+
+class Origin(NamedTuple):
+    """A batch's place in the plan, which is the same on every attempt."""
+
+    group: str
+    split: int = 0
+    splits: int = 1
+    batch: int = 0
+    is_last: bool = True
+
+    @property
+    def split_name(self) -> str:
+        return f"{self.group}-{self.split:05}"
+
+    @property
+    def name(self) -> str:
+        return f"{self.split_name}-{self.batch:05}"
+
+
+class Span(NamedTuple):
+    file: str
+    first_row: int
+    rows: int
+
+
+class Reject(BaseModel):
+    file: str | None
+    row: int
+    key: Any
+    column: str | None
+    reason: str
+
+    def __str__(self) -> str:
+        place = f"{self.file}, row" if self.file else "A batch's row"
+        return f"{place} {self.row:,}: {self.reason}."
+
+
+class Tally(BaseModel):
+    """Figures that add up across batches."""
+
+    rows_read: int = 0
+    rows_written: int = 0
+    rows_rejected: int = 0
+    input_bytes: int = 0
+    counts: Counter[str] = Field(default_factory=Counter)
+    """Rows of note, such as empty or unmatched ones, by kind."""
+    examples: dict[str, list[str]] = {}
+    rejects_by_column: Counter[str] = Field(default_factory=Counter)
+    first_rejects: list[Reject] = []
+    unseen_categories: Counter[str] = Field(default_factory=Counter)
+    seen_features: set[str] = set()
+    microseconds: Counter[str] = Field(default_factory=Counter)
+
+    @classmethod
+    def total(cls, tallies: Iterable["Tally"]) -> "Tally":
+        total = cls()
+        for tally in tallies:
+            total.add(tally)
+        return total
+
+    def add(self, other: "Tally") -> None:
+        self.rows_read += other.rows_read
+        self.rows_written += other.rows_written
+        self.rows_rejected += other.rows_rejected
+        self.input_bytes += other.input_bytes
+        self.counts += other.counts
+        self.rejects_by_column += other.rejects_by_column
+        self.unseen_categories += other.unseen_categories
+        self.microseconds += other.microseconds
+        self.seen_features |= other.seen_features
+        self.first_rejects = (self.first_rejects + other.first_rejects)[:MAX_EXAMPLES]
+        for kind, examples in other.examples.items():
+            self.examples[kind] = (self.examples.get(kind, []) + examples)[:MAX_EXAMPLES]
+
+    @contextmanager
+    def timing(self, step: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self.microseconds[step] += round((time.perf_counter() - start) * 1e6)
+
+
+class Ledger(BaseModel):
+    origin: Origin | None = None
+    spans: list[Span] = []
+    """The rows that were read, in order, until some are dropped."""
+    bad_rows: list[BadRow] = []
+    """Rows still in the batch that could not be read."""
+    rejects: list[Reject] = []
+    """Rows that have been dropped."""
+    tally: Tally = Field(default_factory=Tally)
+
+    @classmethod
+    def of(cls, batch: pa.RecordBatch) -> "Ledger":
+        """The batch's ledger or, if it has none or a user's step changed its rows, a new one."""
+        if encoded := (batch.schema.metadata or {}).get(_METADATA_KEY):
+            ledger = cls.model_validate_json(encoded)
+            if ledger.tally.rows_read - ledger.tally.rows_rejected == batch.num_rows:
+                return ledger
+        return cls(tally=Tally(rows_read=batch.num_rows))
+
+    def attach(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        return batch.replace_schema_metadata({_METADATA_KEY: self.model_dump_json()})
+
+    def explain(
+        self, bad_rows: Sequence[BadRow], batch: pa.RecordBatch, key: Sequence[str]
+    ) -> list[Reject]:
+        """Finds the file, row and key of each of the batch's bad rows."""
+        spans = self.spans or [Span("", 1, batch.num_rows)]
+        starts = [0, *accumulate(span.rows for span in spans)]
+        keys = key_values(batch, key, [row.position for row in bad_rows])
+        rejects = []
+        for (position, column, reason), value in zip(bad_rows, keys, strict=True):
+            index = bisect_right(starts, position) - 1
+            file, row = spans[index].file or None, spans[index].first_row + position - starts[index]
+            rejects.append(Reject(file=file, row=row, key=value, column=column, reason=reason))
+        return rejects
+
+    def refuse(self, bad_rows: Sequence[BadRow], batch: pa.RecordBatch, remedy: str) -> None:
+        if bad_rows:
+            raise DataError(f"{self.explain([min(bad_rows)], batch, ())[0]}\n{remedy}")
+
+    def reject(self, rejects: list[Reject]) -> None:
+        """Records that these rows have left the batch."""
+        self.bad_rows = []
+        if rejects:
+            self.spans = []
+            self.rejects += rejects
+            columns = Counter(reject.column or "" for reject in rejects)
+            self.tally.add(
+                Tally(rows_rejected=len(rejects), rejects_by_column=columns, first_rejects=rejects)
+            )
+
+
+def key_values(batch: pa.RecordBatch, key: Sequence[str], rows: Any) -> list[Any]:
+    """The rows' keys as JSON values: a scalar for one column, an object for several."""
+    if not key or not len(rows):
+        return [None] * len(rows)
+    values = json.loads(json.dumps(batch.select(key).take(rows).to_pylist(), default=str))
+    return [value[key[0]] if len(key) == 1 else value for value in values]
+
+
+def digest(*values: object) -> str:
+    """A short name that stands for these JSON values."""
+    return hashlib.sha256(json.dumps(values, sort_keys=True, default=str).encode()).hexdigest()[:24]

@@ -1,0 +1,66 @@
+"""Names one version of a model in a form that travels, and loads it once in each process."""
+
+import os
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from scorebeam.models import storage
+from scorebeam.models.errors import RequestError
+from scorebeam.models.loading import load_model
+from scorebeam.models.model import Model
+from scorebeam.models.versions import content_hash, copy_model, newest_version
+from scorebeam.transforms.ledger import digest
+
+_MODELS_KEPT = 16
+_loaded: dict[str, Model] = {}
+_loading = threading.Lock()
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    name: str
+    path: str
+    sha256: str
+    options: Mapping[str, Any]
+
+    @classmethod
+    def pin(
+        cls, name: str, path: str | os.PathLike[str], options: Mapping[str, Any]
+    ) -> "ModelSpec":
+        """Settles which export is meant, so that a newer one cannot change a run midway."""
+        version = newest_version(path)
+        return cls(name, version, content_hash(version), dict(options))
+
+    def load(self) -> Model:
+        identity = digest(self.sha256, self.options)
+        with _loading:
+            if identity not in _loaded:
+                # Beam supplies the parallelism, with a thread or a process for each core.
+                model = load_model(self.path, **{"threads": 1, **self.options})
+                if content_hash(self.path) != self.sha256:
+                    raise RequestError(f"{self.path} changed during the run. Run it again.")
+                if len(_loaded) == _MODELS_KEPT:
+                    del _loaded[next(iter(_loaded))]
+                _loaded[identity] = model
+            return _loaded[identity]
+
+    def staged(self, folder: str) -> "ModelSpec":
+        """The same model where remote workers can reach it."""
+        if storage.is_remote(self.path):
+            return self
+        return replace(self, path=copy_model(self.path, f"{folder}/scorebeam-models/{self.sha256}"))
+
+
+def pin_models(paths: Mapping[str, str], options: Mapping[str, Any]) -> tuple[ModelSpec, ...]:
+    """All share the options, except that `outputs` may name a model, as in trees/leaves."""
+    specs = []
+    for name, path in paths.items():
+        own = dict(options)
+        if len(paths) > 1 and own.get("outputs"):
+            others = tuple(f"{other}/" for other in paths if other != name)
+            mine = (output for output in own["outputs"] if not output.startswith(others))
+            own["outputs"] = [output.removeprefix(f"{name}/") for output in mine]
+        specs.append(ModelSpec.pin(name, path, own))
+    return tuple(specs)

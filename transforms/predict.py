@@ -1,0 +1,144 @@
+"""Predict: rows in, keys and predictions out."""
+
+import os
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import apache_beam as beam
+import pyarrow as pa
+import six
+from apache_beam.options.pipeline_options import GoogleCloudOptions
+from apache_beam.runners.portability.fn_api_runner import FnApiRunner
+
+from scorebeam.models import storage
+from scorebeam.models.errors import RequestError
+from scorebeam.models.model import as_batch
+from scorebeam.transforms.graph import names_of
+from scorebeam.transforms.model_spec import pin_models
+from scorebeam.transforms.predicting import predict_batch, predict_rows
+from scorebeam.transforms.scorer import Scorer
+
+_ROWS_AT_ONCE = 4096
+
+
+class Predict(beam.PTransform):
+    """Scores Arrow batches, dicts, Beam rows or serialized tf.Example records.
+
+    Batches give batches and rows give dicts: the key, the forwarded columns, then the outputs.
+    Windows and timestamps are kept. The model is loaded and checked on construction, and once
+    more in each worker process.
+
+    Args:
+        model: A path or an Estimator, or several by name, in the order in which they run.
+        key: The columns that identify a row. By default, whatever the export itself forwards.
+        forward: Other columns to pass along untouched, or "all".
+        bind: The column for each feature that does not go by its own name.
+        allow_missing: Optional features that the rows may lack altogether.
+        error_column: Keeps each bad row, with null outputs and its reason in this column.
+            Without it, a bad row raises `DataError`.
+        serving_input_receiver_fn: How to export an Estimator, if not from its own features.
+        **options: Those of `scorebeam.load_model`, such as `signature` and `outputs`.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        *,
+        key: str | Sequence[str] = (),
+        forward: str | Sequence[str] = (),
+        bind: Mapping[str, str] | None = None,
+        allow_missing: str | Sequence[str] = (),
+        error_column: str | None = None,
+        serving_input_receiver_fn: Any = None,
+        **options: Any,
+    ) -> None:
+        self._error_column = error_column
+        self._rejects = isinstance(model, Scorer)  # A job, whose commit accounts for bad rows.
+        if not isinstance(model, Scorer):
+            named = model if isinstance(model, Mapping) else {"model": model}
+            paths = {name: _path_of(one, serving_input_receiver_fn) for name, one in named.items()}
+            model = Scorer(
+                models=pin_models(paths, options),
+                key=names_of(key),
+                forward=() if forward == "all" else names_of(forward),
+                forward_all=forward == "all",
+                bind=dict(bind or {}),
+                allow_missing=names_of(allow_missing),
+            ).checked()
+        if error_column in (*model.key, *model.forward, *model.output_names(())):
+            raise RequestError(f'There is already a column "{error_column}". Choose another name.')
+        self.scorer = model
+
+    def expand(self, rows: Any) -> Any:
+        scorer, cloud = self.scorer, rows.pipeline.options.view_as(GoogleCloudOptions)
+        shared_folder = cloud.staging_location or cloud.temp_location
+        if shared_folder and not isinstance(rows.pipeline.runner, FnApiRunner):
+            staged = tuple(spec.staged(storage.absolute(shared_folder)) for spec in scorer.models)
+            scorer = replace(scorer, models=staged)
+        element = pa.RecordBatch if rows.element_type is pa.RecordBatch else Any
+        predict = _PredictFn(scorer, self._error_column, self._rejects)
+        return rows | "Score" >> beam.ParDo(predict).with_output_types(element)
+
+
+class _PredictFn(beam.DoFn):
+    def __init__(self, scorer: Scorer, error_column: str | None, rejects: bool) -> None:
+        self._scorer, self._error_column, self._rejects = scorer, error_column, rejects
+        self._rows_scored = beam.metrics.Metrics.counter("scorebeam", "rows_scored")
+        self._rows_rejected = beam.metrics.Metrics.counter("scorebeam", "rows_rejected")
+        self._batch_time = beam.metrics.Metrics.distribution("scorebeam", "batch_microseconds")
+        self._load_time = beam.metrics.Metrics.distribution("scorebeam", "load_microseconds")
+        self._waiting: list[Any] = []
+        self._has_loaded = False
+
+    def start_bundle(self) -> None:
+        self._waiting = []
+
+    def process(self, element: Any, windowed: Any = beam.DoFn.WindowedValueParam) -> Iterator[Any]:
+        if isinstance(element, pa.RecordBatch | pa.Table):
+            with self._timed():
+                scored = predict_batch(
+                    self._scorer, as_batch(element), self._error_column, self._rejects
+                )
+            self._rows_scored.inc(scored.num_rows)
+            self._rows_rejected.inc(element.num_rows - scored.num_rows)
+            yield scored
+        else:
+            self._waiting.append(windowed)
+            if len(self._waiting) == _ROWS_AT_ONCE:
+                yield from self.finish_bundle()
+
+    def finish_bundle(self) -> Iterator[Any]:
+        waiting, self._waiting = self._waiting, []
+        if waiting:
+            with self._timed():
+                rows = predict_rows(
+                    self._scorer, [row.value for row in waiting], self._error_column
+                )
+            self._rows_scored.inc(len(rows))
+            yield from (old.with_value(new) for old, new in zip(waiting, rows, strict=True))
+
+    @contextmanager
+    def _timed(self) -> Iterator[None]:
+        # Loaded here and not in `setup`, where runners drop metrics and idle workers would pay.
+        start = time.perf_counter()
+        for spec in self._scorer.models:
+            spec.load()
+        loaded = time.perf_counter()
+        if not self._has_loaded:
+            self._load_time.update(round((loaded - start) * 1e6))
+            self._has_loaded = True
+        yield
+        self._batch_time.update(round((time.perf_counter() - loaded) * 1e6))
+
+
+def _path_of(model: Any, receiver_fn: Any) -> str:
+    if isinstance(model, str | os.PathLike):
+        return os.fspath(model)
+    if not hasattr(model, "export_saved_model"):
+        raise RequestError(f"Predict takes a path or an Estimator, not a {type(model).__name__}.")
+    folder = f"{os.fspath(model.model_dir)}/export/scorebeam"
+    export: str = six.ensure_str(model.export_saved_model(folder, receiver_fn))
+    return export

@@ -1,0 +1,121 @@
+"""What Predict does to a batch, to dicts and to serialized Examples, as plain functions."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from scorebeam.models.binding import bind_features
+from scorebeam.models.errors import DataError
+from scorebeam.models.model import as_batch
+from scorebeam.models.scoring import BadRow, good_rows
+from scorebeam.transforms.formats.base import ReadOptions, table_of
+from scorebeam.transforms.formats.values import as_dict, column_of
+from scorebeam.transforms.ledger import Ledger
+from scorebeam.transforms.scorer import Scorer
+from scorebeam.transforms.source import example_type
+from scorebeam.transforms.splits import carry
+
+_REMEDY = "Fix the row, or give Predict an error_column."
+
+
+def predict_batch(
+    scorer: Scorer, batch: pa.RecordBatch, error_column: str | None = None, rejects: bool = False
+) -> pa.RecordBatch:
+    """A bad row raises, unless it may stay with its error or go to the ledger's rejects."""
+    ledger = Ledger.of(batch)
+    carried = scorer.carried_names(batch.schema.names)
+    with ledger.tally.timing("predict"):
+        outputs, bad_rows, unseen = scorer.score(batch, ledger.bad_rows)
+    ledger.tally.unseen_categories += unseen
+    columns = {name: batch[name] for name in carried}
+    made = {name: outputs[name] for name in scorer.output_names(carried)}
+    if error_column is not None:
+        columns |= _with_errors(made, bad_rows, batch.num_rows, error_column)
+        ledger.reject([])
+        return ledger.attach(pa.record_batch(columns))
+    if not rejects:
+        ledger.refuse(bad_rows, batch, _REMEDY)
+    elif bad_rows:
+        good = good_rows(batch.num_rows, (row.position for row in bad_rows))
+        columns = {name: column.filter(good) for name, column in columns.items()}
+        ledger.reject(ledger.explain(bad_rows, batch, scorer.key))
+    return ledger.attach(pa.record_batch(columns | made))
+
+
+def predict_rows(
+    scorer: Scorer, rows: Sequence[Any], error_column: str | None
+) -> list[dict[str, Any]]:
+    """Keys and forwarded values stay the Python objects that they were."""
+    if isinstance(rows[0], bytes):
+        batch, bad_rows, rows = _from_examples(scorer, rows)
+    else:
+        rows = [as_dict(row) for row in rows]
+        batch, bad_rows = _from_dicts(scorer, rows)
+    carried = scorer.carried_names(dict.fromkeys(name for row in rows for name in row))
+    outputs, bad_rows, _ = scorer.score(batch, bad_rows)
+    made = {name: outputs[name] for name in scorer.output_names(carried)}
+    if error_column is not None:
+        made = _with_errors(made, bad_rows, len(rows), error_column)
+    elif bad_rows:
+        key = {name: rows[bad_rows[0].position].get(name) for name in scorer.key}
+        raise DataError(f"A row{f' with {key}' if key else ''}: {bad_rows[0].reason}.\n{_REMEDY}")
+    predictions = table_of(made, len(rows)).to_pylist()
+    return [
+        {name: row.get(name) for name in carried} | prediction
+        for row, prediction in zip(rows, predictions, strict=True)
+    ]
+
+
+def _with_errors(
+    outputs: dict[str, pa.Array], bad_rows: list[BadRow], count: int, error_column: str
+) -> dict[str, pa.Array]:
+    """Spreads the good rows' outputs over all rows, with nulls and a reason for the others."""
+    good = good_rows(count, (row.position for row in bad_rows))
+    of_good, of_bad = (pa.array(np.cumsum(mask) - 1, mask=~mask) for mask in (good, ~good))
+    reasons = pa.array([row.reason for row in bad_rows], pa.string()).take(of_bad)
+    return {name: column.take(of_good) for name, column in outputs.items()} | {
+        error_column: reasons
+    }
+
+
+def _from_dicts(
+    scorer: Scorer, rows: Sequence[Mapping[str, Any]]
+) -> tuple[pa.RecordBatch, list[BadRow]]:
+    needs = scorer.needs()
+    bound = bind_features(needs.features, set().union(*rows), needs.bind, needs.allow_missing)
+    columns, bad_rows = {}, dict[int, BadRow]()
+    for feature in needs.features:
+        if (name := bound.get(feature.name)) and name not in columns:
+            # The widest type of its kind, in case another model reads the same column.
+            type_ = pa.float64() if feature.type == pa.float32() else feature.type
+            columns[name], misfits = column_of(name, [row.get(name) for row in rows], type_)
+            bad_rows |= {row.position: row for row in misfits}
+    return as_batch(table_of(columns, len(rows))), sorted(bad_rows.values())
+
+
+def _from_examples(
+    scorer: Scorer, serialized: Sequence[bytes]
+) -> tuple[pa.RecordBatch, list[BadRow], list[dict[str, Any]]]:
+    from scorebeam.transforms.formats.examples import decode_examples, examples_schema
+
+    needs, records = scorer.needs(), pa.array(serialized, pa.binary())
+    names = [
+        *needs.key,
+        *needs.forward,
+        *(examples_schema(records).names if needs.forward_all else ()),
+    ]
+    projection = replace(needs.draft(), carried=dict.fromkeys(names))
+    chunk = decode_examples(records, projection)
+    batch, bad_rows = as_batch(chunk.table), {row.position: row for row in chunk.bad_rows}
+    options = ReadOptions(
+        binary=tuple(n for spec in scorer.models for n in spec.options.get("binary", ()))
+    )
+    carried = {}
+    for name in projection.carried:
+        wanted = example_type(name, batch[name].type, needs, options)
+        carried[name], misfits = carry(name, batch[name], wanted)
+        bad_rows |= {row.position: row for row in misfits}
+    return batch, sorted(bad_rows.values()), table_of(carried, len(records)).to_pylist()

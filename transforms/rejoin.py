@@ -1,0 +1,144 @@
+"""Rejoin: inputs and predictions in, each input row with its prediction out."""
+
+import os
+import tempfile
+import uuid
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import apache_beam as beam
+import pyarrow as pa
+from apache_beam.options.pipeline_options import GoogleCloudOptions
+
+from scorebeam.models import storage
+from scorebeam.models.errors import RequestError
+from scorebeam.transforms.graph import AsBatches, Deal, Gather, names_of
+from scorebeam.transforms.joining.join import Partition, join_partition
+from scorebeam.transforms.joining.mismatches import check_matches
+from scorebeam.transforms.joining.spill import PARTITION_BYTES, Spilled, partition_bounds, spill
+from scorebeam.transforms.ledger import Ledger, Origin, Tally
+from scorebeam.transforms.staging import Staging, prove_complete
+
+INPUTS, PREDICTIONS = range(2)
+
+
+@dataclass(frozen=True)
+class JoinPlan:
+    """A job's plan for a join that can be resumed, and whose verdict comes at its commit."""
+
+    name: str
+    staging: Staging
+    groups: tuple[Sequence[str], Sequence[str]]
+    finished: Collection[str]
+    partition_bytes: int = PARTITION_BYTES
+
+
+class Rejoin(beam.PTransform):
+    """Joins predictions to their inputs: `(inputs, predictions) | Rejoin(key="id")`.
+
+    Both sides are Arrow batches, dicts or Beam rows, in any order and sharding. The result is
+    batches of the input's columns, then the predictions', with each input row exactly once. Rows
+    pass through files, never through Beam's shuffle, and memory does not grow with their number.
+    A duplicate, null or unmatched key raises `DataError`. A column on both sides appears once if
+    its values agree, and is refused if not.
+
+    Args:
+        key: The column or columns to match on.
+        allow_unmatched: Keeps input rows that have no prediction, and drops the reverse.
+        spill_folder: A folder that all workers reach. By default the pipeline's `temp_location`,
+            else the local temporary folder. The files are deleted once they are joined.
+        buckets: Bounds memory: a worker holds at least one bucket's share of both sides.
+    """
+
+    def __init__(
+        self,
+        key: str | Sequence[str],
+        *,
+        allow_unmatched: bool = False,
+        spill_folder: str | os.PathLike[str] | None = None,
+        buckets: int = 128,
+    ) -> None:
+        self._key, self._buckets = names_of(key), buckets
+        self._allow_unmatched, self._spill_folder = allow_unmatched, spill_folder
+        self._plan: JoinPlan | None = None
+        if not self._key or buckets < 1:
+            raise RequestError("Rejoin needs at least one key column and one bucket.")
+
+    def resuming(self, plan: JoinPlan) -> "Rejoin":
+        self._plan = plan
+        return self
+
+    def expand(self, sides: tuple[Any, Any]) -> Any:
+        staging = self._plan.staging if self._plan else self._temporary_staging(sides[0].pipeline)
+        receipts = tuple(
+            rows
+            | f"Batch {name}" >> AsBatches()
+            | f"Spill {name}" >> beam.Map(_spill, side, self._key, self._buckets, staging)
+            for side, (name, rows) in enumerate(zip(("inputs", "predictions"), sides, strict=True))
+        )
+        joined = (
+            receipts
+            | Gather()
+            | "Plan partitions" >> beam.FlatMap(_partitions, self._buckets, staging, self._plan)
+            | Deal()
+            | "Join" >> beam.FlatMap(_join, self._key)
+        )
+        if self._plan:
+            return joined
+        done = joined | "Done" >> beam.FlatMap(_nothing)
+        (done,) | "Wait" >> Gather() | "Delete the spill" >> beam.Map(_delete, staging)
+        return joined | "Check" >> beam.Map(_check, self._allow_unmatched)
+
+    def _temporary_staging(self, pipeline: Any) -> Staging:
+        temp_location = pipeline.options.view_as(GoogleCloudOptions).temp_location
+        root = storage.absolute(self._spill_folder or temp_location or tempfile.gettempdir())
+        return Staging(f"{root}/scorebeam-spill-{uuid.uuid4().hex}", resumable=False)
+
+
+def _spill(
+    batch: pa.RecordBatch, side: int, key: Sequence[str], buckets: int, staging: Staging
+) -> Any:
+    if side == PREDICTIONS or not staging.resumable:
+        ledger = Ledger.of(batch)
+        ledger.refuse(ledger.bad_rows, batch, "Fix the file.")
+    return side, spill(batch, key, buckets, staging)
+
+
+def _partitions(
+    delivered: Any, buckets: int, staging: Staging, plan: JoinPlan | None
+) -> Iterator[tuple[str, Any]]:
+    if plan:
+        receipts = [prove_complete(groups, staging.receipts(groups)) for groups in plan.groups]
+    else:
+        receipts = [[r for s, r in delivered if s == side] for side in (INPUTS, PREDICTIONS)]
+    inputs, predictions = (Spilled(side, staging) for side in receipts)
+    sizes = inputs.bucket_bytes(buckets) + predictions.bucket_bytes(buckets)
+    bounds = partition_bounds(sizes, plan.partition_bytes if plan else PARTITION_BYTES)
+    # What happened before the spill is entered once, in the first partition's ledger.
+    spilling = Tally.total(receipt.tally for receipt in receipts[INPUTS])
+    spilling.rows_read, spilling.input_bytes = spilling.rows_rejected, 0
+    rejects = [reject for receipt in receipts[INPUTS] for reject in staging.rejects(receipt)]
+    for index, (first, stop) in enumerate(bounds):
+        origin = Origin(plan.name if plan else "join", index, len(bounds))
+        if not plan or origin.split_name not in plan.finished:
+            sides = inputs.side(first, stop), predictions.side(first, stop)
+            yield origin.split_name, Partition(origin, *sides, rejects, spilling)
+        rejects, spilling = [], Tally()
+
+
+def _join(partition: Any, key: Sequence[str]) -> Iterator[pa.RecordBatch]:
+    return join_partition(partition, key)
+
+
+def _check(batch: pa.RecordBatch, allow_unmatched: bool) -> pa.RecordBatch:
+    check_matches(Ledger.of(batch).tally, allow_unmatched, "allow_unmatched=True")
+    return batch
+
+
+def _nothing(batch: pa.RecordBatch) -> list[Any]:
+    return []
+
+
+def _delete(_: Any, staging: Staging) -> None:
+    storage.delete_folder(staging.folder)

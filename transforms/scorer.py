@@ -1,0 +1,169 @@
+"""Runs one or several models over a batch, and sets keys and forwarded columns beside them."""
+
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from scorebeam.models.binding import bind_features
+from scorebeam.models.errors import RequestError, listed, nearest
+from scorebeam.models.feature import Feature, is_list
+from scorebeam.models.model import Model, as_batch
+from scorebeam.models.naming import flatten_dict
+from scorebeam.models.scoring import BadRow, Scored, good_rows, score_columns, score_examples
+from scorebeam.transforms.formats.base import EXAMPLE, number_column, table_of
+from scorebeam.transforms.model_spec import ModelSpec
+from scorebeam.transforms.source import Needs
+
+
+class Predictions(NamedTuple):
+    outputs: dict[str, pa.Array]
+    """The models' columns, for the good rows only."""
+    bad_rows: list[BadRow]
+    unseen_categories: Counter[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scorer:
+    models: tuple[ModelSpec, ...]
+    key: tuple[str, ...] = ()
+    forward: tuple[str, ...] = ()
+    forward_all: bool = False
+    bind: Mapping[str, str] = field(default_factory=dict)
+    allow_missing: tuple[str, ...] = ()
+
+    def checked(self) -> "Scorer":
+        """Loads the models and checks the names. With no key, takes what an export forwards."""
+        features = {feature.name for spec in self.models for feature in spec.load().features}
+        for option, names in ("--bind", self.bind), ("--allow-missing", self.allow_missing):
+            if unknown := [name for name in names if name not in features]:
+                close = nearest(unknown[0], features)
+                hint = (
+                    f'The nearest is "{close}".' if close else f"It has {listed(sorted(features))}."
+                )
+                raise RequestError(f'{option}: the model has no feature "{unknown[0]}". {hint}')
+        exported = (
+            self._column(feature)
+            for spec in self.models
+            for feature in spec.load().features
+            if feature.name in spec.load().forwarded
+            and not is_list(spec.load().output_schema.field(feature.name).type)
+        )
+        scorer = replace(self, key=self.key or tuple(dict.fromkeys(exported)))
+        scorer.output_names([*scorer.key, *scorer.forward])
+        return scorer
+
+    def needs(self) -> Needs:
+        made: set[str] = set()
+        features: list[Feature] = []
+        decoded: set[str] = set()
+        for spec in self.models:
+            own = [f for f in spec.load().features if self._column(f) not in made]
+            features += own
+            if not self._takes_examples(spec.load()):
+                decoded |= {self._column(feature) for feature in own}
+            made |= self._names_of(spec).keys()
+        for feature in features:
+            self._refuse_later_output(feature)
+        parsed = frozenset(map(self._column, features)) - decoded
+        takes_examples = any(self._takes_examples(spec.load()) for spec in self.models)
+        return Needs(
+            features=tuple(features),
+            bind=self.bind,
+            allow_missing=self.allow_missing,
+            key=self.key,
+            forward=self.forward,
+            forward_all=self.forward_all,
+            parsed_by_model=parsed if takes_examples else None,
+        )
+
+    def carried_names(self, columns: Collection[str]) -> list[str]:
+        """The key columns, then the forwarded ones."""
+        others = (name for name in columns if self.forward_all and not name.startswith("\0"))
+        names = list(dict.fromkeys([*self.key, *self.forward, *others]))
+        if absent := [name for name in names if name not in columns]:
+            raise RequestError(
+                f"The rows have no column {listed(absent)}, to be the key or be forwarded. "
+                f"They have {listed(columns)}."
+            )
+        return names
+
+    def output_names(self, carried: Collection[str]) -> list[str]:
+        """The models' columns, less those that only repeat a carried one."""
+        names = []
+        for spec in self.models:
+            for name, output in self._names_of(spec).items():
+                if output in spec.load().forwarded and self.bind.get(output, output) in carried:
+                    continue
+                if name in carried:
+                    raise RequestError(
+                        f'The forwarded column "{name}" clashes with an output of the model.\n'
+                        "Forward other columns, or leave that output out with --outputs."
+                    )
+                names.append(name)
+        return names
+
+    def score(self, batch: pa.RecordBatch, unreadable: Sequence[BadRow] = ()) -> Predictions:
+        """Each model sees the rows that are still good, and the earlier models' columns."""
+        columns = dict(zip(batch.schema.names, batch.columns, strict=True))
+        columns |= {n: columns[number_column(n)] for n in columns if number_column(n) in columns}
+        rows = _Rows(columns, batch.num_rows)
+        rows.drop(unreadable)
+        made, unseen = [], Counter[str]()
+        for spec in self.models:
+            scored = self._score_with(spec.load(), rows)
+            rows.drop(scored.bad_rows)
+            for name, output in self._names_of(spec).items():
+                rows.columns[name] = scored.outputs[output]
+                made.append(name)
+            unseen |= Counter(scored.unseen)
+        return Predictions({name: rows.columns[name] for name in made}, sorted(rows.bad), unseen)
+
+    def _score_with(self, model: Model, rows: "_Rows") -> Scored:
+        if not len(rows.positions):
+            return Scored(pa.RecordBatch.from_pylist([], model.output_schema))
+        if EXAMPLE in rows.columns and self._takes_examples(model):
+            return score_examples(model, rows.columns[EXAMPLE])
+        bound = bind_features(model.features, rows.columns, self.bind, self.allow_missing)
+        needed = {name: rows.columns[name] for name in bound.values()}
+        return score_columns(model, as_batch(table_of(needed, len(rows.positions))), bound)
+
+    def _names_of(self, spec: ModelSpec) -> dict[str, str]:
+        """A model's outputs, by the names of their columns."""
+        outputs = {name: name for name in spec.load().output_schema.names}
+        return flatten_dict({spec.name: outputs}) if len(self.models) > 1 else outputs
+
+    def _column(self, feature: Feature) -> str:
+        return self.bind.get(feature.name, feature.name)
+
+    def _takes_examples(self, model: Model) -> bool:
+        return model.parses_examples and all(self._column(f) == f.name for f in model.features)
+
+    def _refuse_later_output(self, feature: Feature) -> None:
+        name, slash, output = self._column(feature).partition("/")
+        if slash and len(self.models) > 1 and name in [spec.name for spec in self.models]:
+            raise RequestError(
+                f'"{name}/{output}" is no output of an earlier model. Give --model {name}=… '
+                f"before the model that reads it, and ask for it with --outputs {name}/{output}."
+            )
+
+
+class _Rows:
+    """Columns from which bad rows are dropped, remembering where each row first stood."""
+
+    def __init__(self, columns: dict[str, pa.Array], count: int) -> None:
+        self.columns = columns
+        self.positions = np.arange(count)
+        self.bad: list[BadRow] = []
+
+    def drop(self, bad_rows: Sequence[BadRow]) -> None:
+        if bad_rows:
+            self.bad += [
+                row._replace(position=int(self.positions[row.position])) for row in bad_rows
+            ]
+            good = good_rows(len(self.positions), (row.position for row in bad_rows))
+            self.columns = {name: column.filter(good) for name, column in self.columns.items()}
+            self.positions = self.positions[good]
