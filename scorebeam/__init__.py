@@ -6,8 +6,17 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from scorebeam.models.errors import DataError, LockedError, RequestError, ScorebeamError
     from scorebeam.models.loading import load_model
+    from scorebeam.pipeline.api import rejoin, score
 
-__all__ = ["DataError", "LockedError", "RequestError", "ScorebeamError", "load_model"]
+__all__ = [
+    "DataError",
+    "LockedError",
+    "RequestError",
+    "ScorebeamError",
+    "load_model",
+    "rejoin",
+    "score",
+]
 
 _HOMES = {
     "DataError": "models.errors",
@@ -15,6 +24,8 @@ _HOMES = {
     "RequestError": "models.errors",
     "ScorebeamError": "models.errors",
     "load_model": "models.loading",
+    "rejoin": "pipeline.api",
+    "score": "pipeline.api",
 }
 
 

@@ -1,0 +1,88 @@
+"""Turns settings into inputs and models, and tries them together before anything is launched."""
+
+import contextlib
+import re
+from typing import Any
+
+import pyarrow as pa
+
+from scorebeam.models import storage
+from scorebeam.models.errors import RequestError
+from scorebeam.models.feature import is_bytes, is_number, is_text
+from scorebeam.models.options import ModelOptions
+from scorebeam.pipeline.settings import InputSettings, JobSettings, LoadSettings
+from scorebeam.transforms.formats.base import ReadOptions
+from scorebeam.transforms.formats.encoders import choose_encoder
+from scorebeam.transforms.inputs import Listing, find_inputs, folder_of
+from scorebeam.transforms.ledger import Ledger
+from scorebeam.transforms.predicting import predict_batch
+from scorebeam.transforms.scorer import Scorer
+from scorebeam.transforms.source import Source
+from scorebeam.transforms.splits import read_sample
+
+_MAX_SAMPLES = 20
+
+
+def read_options(settings: InputSettings) -> ReadOptions:
+    return ReadOptions(
+        format=settings.input_format,
+        encoding=settings.encoding,
+        decimal=settings.decimal,
+        column_types={name: _parse_type(text) for name, text in settings.column_type.items()},
+        binary=tuple(settings.binary),
+        split_bytes=settings.split_bytes,
+    )
+
+
+def model_options(settings: LoadSettings) -> dict[str, Any]:
+    names = set(ModelOptions.__dataclass_fields__)
+    return settings.model_dump(include=names, exclude_defaults=True)
+
+
+def list_inputs(settings: JobSettings) -> Listing:
+    """The marker is looked for first: a listing made before it arrived could be partial."""
+    output, marker = storage.absolute(settings.output), settings.require_marker
+    for folder in dict.fromkeys(map(folder_of, settings.input)):
+        if marker and not storage.exists(f"{folder}/{marker}"):
+            raise RequestError(
+                f"{folder} has no {marker}, so its files may still be arriving. "
+                "Run again when it is there."
+            )
+    if any(f"{storage.absolute(path)}/".startswith(f"{output}/") for path in settings.input):
+        raise RequestError(f"The input lies inside the output folder {output}. Choose another.")
+    return find_inputs(settings.input, read_options(settings), exclude=output, marker=marker)
+
+
+def score_samples(source: Source, scorer: Scorer, settings: JobSettings) -> pa.Schema:
+    """Scores and encodes the first rows of each kind of file, and gives the output's schema.
+
+    A few bad rows are left for the run to reject. Nothing but bad rows is a misfit.
+    """
+    encode = choose_encoder(settings.format, settings.spreadsheet_safe)
+    scored = predict_batch(scorer, pa.RecordBatch.from_pylist([], source.carried))
+    for file in source.specimens[:_MAX_SAMPLES]:
+        sample = read_sample(source, file)
+        scored = predict_batch(scorer, sample, rejects=True)
+        rejects = Ledger.of(scored).rejects
+        tolerated = settings.max_rejects.endswith("%") or len(rejects) <= max(
+            int(settings.max_rejects), 1
+        )
+        if not scored.num_rows and not tolerated:
+            raise RequestError(
+                f"{rejects[0]}\nNone of the file's first {len(rejects):,} rows can be scored. Fix "
+                "the file, or feed the model another column with --bind."
+            )
+        encode(scored)
+    return scored.schema.remove_metadata()
+
+
+def _parse_type(text: str) -> pa.DataType:
+    inner = re.fullmatch(r"list<(?:\w+: )?(.+)>", text)
+    with contextlib.suppress(ValueError):
+        item = pa.type_for_alias(inner[1] if inner else text)
+        if is_number(item) or is_text(item) or is_bytes(item):
+            return pa.list_(item) if inner else item
+    raise RequestError(
+        f'--column-type cannot be "{text}". Use string, binary, bool, int32, int64, float32 or '
+        "float64, or a list such as list<string>."
+    )

@@ -1,0 +1,74 @@
+"""The scoring job: read -> predict -> write."""
+
+from collections.abc import Collection
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from scorebeam.models import storage
+from scorebeam.pipeline import gates
+from scorebeam.pipeline.checks import list_inputs, model_options, read_options, score_samples
+from scorebeam.pipeline.job import STARTED, Job, Plan
+from scorebeam.pipeline.settings import ScoreSettings
+from scorebeam.transforms.folder import OutputFolder
+from scorebeam.transforms.model_spec import pin_models
+from scorebeam.transforms.scorer import Scorer
+from scorebeam.transforms.source import SOURCE_COLUMNS, Source
+from scorebeam.transforms.splits import group_files
+
+
+class ScoreJob(Job):
+    settings: ScoreSettings
+
+    def __init__(self, settings: ScoreSettings, folder: OutputFolder) -> None:
+        self.settings, self.folder = settings, folder
+        self.inputs, self.skipped = list_inputs(settings)
+        asked = {name: storage.absolute(path) for name, path in settings.model.items()}
+        earlier = (folder.read_json(STARTED) or {}).get("pins", {})
+        kept = {path: pin for path, pin in earlier.items() if storage.exists(pin)}
+        paths = {name: kept.get(path, path) for name, path in asked.items()}
+        self._models = pin_models(paths, model_options(settings))
+        self.pins = {asked[spec.name]: spec.path for spec in self._models}
+        # A lone model's name is in no column, so renaming its file does not make another job.
+        self.recipe = [(spec.name * (len(asked) > 1), spec.sha256) for spec in self._models]
+
+    def plan(self) -> Plan:
+        scorer = self._scorer()
+        source = Source.survey(self.inputs, scorer.needs(), read_options(self.settings))
+        schema = score_samples(source, scorer, self.settings)
+        groups = group_files(source, self.work_recipe)
+
+        def build(pipeline: Any, finished: Collection[str]) -> Any:
+            from scorebeam.transforms import Predict, ReadBatches
+
+            return pipeline | ReadBatches(source).resuming(groups, finished) | Predict(scorer)
+
+        excused = {scorer.bind.get(name, name) for name in scorer.allow_missing}
+        return Plan(
+            schema=schema,
+            groups=[group.name for group in groups],
+            gates=[partial(gates.features_were_seen, source.without_schema.watched - excused)],
+            facts={
+                "key": list(scorer.key),
+                "forwarded": [name for name in source.carried.names if name not in scorer.key],
+                "models": [
+                    {"name": spec.name, "path": spec.path, "sha256": spec.sha256}
+                    | spec.load().describe()
+                    for spec in self._models
+                ],
+            },
+            build=build,
+        )
+
+    def _scorer(self) -> Scorer:
+        settings = self.settings
+        forward_all = settings.forward == ["all"]
+        scorer = Scorer(
+            models=self._models,
+            key=tuple(dict.fromkeys(settings.key)),
+            forward=() if forward_all else tuple(settings.forward),
+            forward_all=forward_all,
+            bind=settings.bind,
+            allow_missing=tuple(settings.allow_missing),
+        ).checked()
+        return replace(scorer, key=scorer.key or tuple(SOURCE_COLUMNS.names))

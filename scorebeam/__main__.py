@@ -1,0 +1,6 @@
+from scorebeam.pipeline.cli import main
+
+__all__ = ["main"]
+
+if __name__ == "__main__":
+    main()
