@@ -14,7 +14,7 @@ READABLE_TYPES = (pa.float32(), pa.float64(), pa.int32())
 
 _FLOAT32, _FLOAT64, _INT32 = b"fgi"
 # Fields of the ArrowSchema and ArrowArray structs, counted in 64-bit words.
-_FORMAT, _SCHEMA_CHILDREN = 0, 5
+_FORMAT, _SCHEMA_CHILDREN, _DICTIONARY = 0, 5, 6
 _NULL_COUNT, _OFFSET, _BUFFERS, _CHILDREN = 1, 2, 5, 6
 
 _capsule_address = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
@@ -61,7 +61,7 @@ def _locate(schema: int, array: int, addresses: Array) -> int:
         field = _word(_word(schema, _SCHEMA_CHILDREN), index)
         column = _word(_word(array, _CHILDREN), index)
         kind = pointer(_word(field, _FORMAT), np.uint8)[0]
-        if kind != _FLOAT32 and kind != _FLOAT64 and kind != _INT32:
+        if kind not in (_FLOAT32, _FLOAT64, _INT32) or _word(field, _DICTIONARY):
             return -1
         buffers = _word(column, _BUFFERS)
         addresses[index, 0] = kind

@@ -184,9 +184,10 @@ def _features(header: Fields, footer: str, options: ModelOptions) -> list[Featur
     names = feature_names(header["feature_names"].split(" "), count, "Column_", options)
     ranges = header["feature_infos"].split(" ")
     require(len(ranges) == count, "its features' ranges are missing")
-    whole = "\nparameters:" not in footer or "\nend of parameters" in footer
-    require(whole, "it stops before its lists of categories")
     saved = re.search(r"^pandas_categorical:(.*)", footer, re.MULTILINE)
+    # The oldest files have nothing after the trees that could show them to be whole.
+    is_whole = saved or re.search(r"end of (parameters|parser)\s*$", footer)
+    require(is_whole or header["version"] == "v2", "it stops before its lists of categories")
     lists = (json.loads(saved[1]) if saved else None) or []
     owners = _owners(lists, ranges, footer) if lists else []
     if owners is None and len(options.categories) < len(lists) and not options.category_codes:
