@@ -1,1 +1,4 @@
-"""Models that their own library runs: CatBoost, YDF and ONNX, and what they have in common."""
+"""Models that their own library runs: CatBoost, YDF and ONNX.
+
+`tensors` and `common` serve these, and SavedModels too.
+"""

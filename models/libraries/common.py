@@ -1,15 +1,13 @@
-"""What the tree libraries' adapters share: the same outputs as other trees, and plain errors."""
+"""What the libraries' adapters share: short errors, category labels and a row to try."""
 
 from collections.abc import Sequence
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from scorebeam.models.conversion import convert
 from scorebeam.models.errors import DataError, RequestError
 from scorebeam.models.feature import Feature
-from scorebeam.models.libraries.tensors import Array
 
 _LONGEST_REASON = 200
 
@@ -43,14 +41,6 @@ def labels_as_text(column: pa.Array, name: str, booleans: Sequence[str]) -> pa.A
         if fractional is not None and fractional.any():
             raise DataError(f'the category "{name}" must be text or a whole number')
     return column.cast(pa.string()).fill_null("")
-
-
-def as_output(values: Array) -> pa.Array:
-    """A fixed-size list for each dimension after the rows; `[rows, 1]` as a scalar."""
-    column = pa.array(np.ravel(values))
-    for size in () if values.shape[1:] == (1,) else reversed(values.shape[1:]):
-        column = pa.FixedSizeListArray.from_arrays(column, size)
-    return column
 
 
 def blank_row(features: Sequence[Feature]) -> pa.RecordBatch:

@@ -21,6 +21,8 @@ Run = Callable[[Any], pa.RecordBatch]
 # Enough rows to hide the cost of a call, and few enough for the tensors to stay in cache.
 _ROWS_PER_RUN = 8192
 _BYTES_PER_RUN = 16 * 2**20
+# Rows left over after the last whole vector register go through code that rounds differently.
+_ROWS_PER_BLOCK = 16
 
 
 def to_numpy(values: pa.Array) -> Array:
@@ -74,10 +76,8 @@ class Output:
         return cls(name, item)
 
     def column(self, values: Any, rows: int) -> pa.Array:
-        values = np.asarray(values, object if isinstance(values, bytes) else None)
+        values = np.asarray(values)
         shape = (rows,) if values.size == rows and not is_list(self.type) else values.shape
-        if rows == 1 and len(shape) < self._rank:  # A Squeeze with no axis drops a batch of one.
-            shape = (1,) * (self._rank - len(shape)) + shape
         if shape[:1] != (rows,):
             raise _unusable(self.name, "has no batch dimension")
         if len(shape) != self._rank:
@@ -120,11 +120,15 @@ def score_in_runs(
 
 
 def _pieces(rows: Any, batch_size: int | None) -> Iterator[Any]:
-    size = batch_size or min(_ROWS_PER_RUN, 1 + _BYTES_PER_RUN * len(rows) // (1 + rows.nbytes))
+    """The last piece repeats its last row until it is a whole number of blocks."""
+    block = batch_size or _ROWS_PER_BLOCK
+    most = min(_ROWS_PER_RUN, _BYTES_PER_RUN * len(rows) // (1 + rows.nbytes))
+    size = batch_size or max(1, most // block) * block
     for start in range(0, len(rows), size):
         piece = rows[start : start + size]
-        # A short last piece repeats its last row.
-        yield piece.take(np.arange(size).clip(max=len(piece) - 1)) if batch_size else piece
+        if spare := -len(piece) % block:
+            piece = piece.take(np.arange(len(piece) + spare).clip(max=len(piece) - 1))
+        yield piece
 
 
 def _rows_of_equal_lengths(lists: pa.RecordBatch) -> list[Array]:

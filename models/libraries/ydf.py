@@ -11,7 +11,6 @@ import pyarrow.compute as pc
 from scorebeam.models.errors import DataError, RequestError, import_extra
 from scorebeam.models.feature import Feature
 from scorebeam.models.libraries.common import (
-    as_output,
     blank_row,
     category,
     first_line,
@@ -69,13 +68,21 @@ class YdfModel(Model):
         if name == "predicted_class":
             chosen = predictions >= 0.5 if predictions.ndim == 1 else predictions.argmax(axis=1)
             return self._classes.take(chosen.astype(np.int64))
-        return as_output(predictions if name == "prediction" else self._contributions(data))
+        return _as_output(predictions if name == "prediction" else self._contributions(data))
 
     def _contributions(self, data: dict[str, Any]) -> Array:
         """For each output, a value for each feature and then the bias."""
         by_name, bias = self._forest.predict_shap(data, num_threads=self._threads)
         values = [by_name[name] for name in self._forest.input_feature_names()]
         return np.stack([*values, np.broadcast_to(bias, values[0].shape)], axis=-1)
+
+
+def _as_output(values: Array) -> pa.Array:
+    """A fixed-size list for each dimension after the rows; `[rows, 1]` as a scalar."""
+    column = pa.array(np.ravel(values))
+    for size in () if values.shape[1:] == (1,) else reversed(values.shape[1:]):
+        column = pa.FixedSizeListArray.from_arrays(column, size)
+    return column
 
 
 def _inputs(forest: Any) -> list[_Input]:

@@ -112,5 +112,5 @@ def _first_index(node: Node, output: str) -> int:
 def _definition(op: str) -> Any:
     try:
         return _OP_REGISTRY.op_def_for_type(op)
-    except tf.errors.NotFoundError:
+    except RuntimeError:  # The op is not registered.
         return None

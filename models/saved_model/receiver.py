@@ -76,8 +76,7 @@ class Receiver:
 def find_receiver(export: Export, targets: Sequence[str]) -> Receiver:
     """Leaves out the inputs and features that the tensors `targets` do not depend on."""
     graph = export.graph
-    infos = export.inputs.values()
-    fed = {tensor_name(info.name) for info in infos if info.name}
+    fed = {tensor_name(info.name) for info in export.inputs.values() if info.name}
     nodes = graph.needed(targets, fed)
     used = _tensors_read(nodes, targets)
     receiver = Receiver()
@@ -96,27 +95,35 @@ def find_receiver(export: Export, targets: Sequence[str]) -> Receiver:
     parsed = _parsed_by(graph, parse_ops)
     receiver.parsed = [input_ for input_ in parsed if used.intersection(input_.tensors)] + nested
     receiver.bypasses_parsing = not nested and _can_bypass(graph, receiver, parse_ops, targets)
-    if not receiver.bypasses_parsing:  # The op runs whole, and misses what it requires.
+    if not receiver.bypasses_parsing:  # The op runs whole, so it needs all that it requires.
         receiver.parsed += [i for i in parsed if i.feature.required and i not in receiver.parsed]
     return receiver
 
 
 def _signature_input(export: Export, name: str, used: set[str]) -> Input | None:
+    """None for an input that need not be fed."""
     info = export.inputs[name]
+    if info.HasField("composite_tensor"):
+        raise _unfeedable(export, name)
     parts = info.coo_sparse
     sparse = parts.indices_tensor_name, parts.values_tensor_name, parts.dense_shape_tensor_name
-    tensors = tuple(map(tensor_name, sparse if parts.values_tensor_name else [info.name]))
-    if not info.HasField("composite_tensor") and not used.intersection(tensors):
+    tensors = tuple(map(tensor_name, [info.name] if info.name else sparse))
+    dtype, shape = tf.as_dtype(info.dtype), as_shape(info.tensor_shape)
+    has_default = export.graph.node(tensors[0]).op == "PlaceholderWithDefault"
+    if not used.intersection(tensors) or (shape == () and has_default):
         return None
-    shape = as_shape(info.tensor_shape)
-    if shape == () and export.graph.node(tensors[0]).op == "PlaceholderWithDefault":
-        return None
-    if not info.HasField("composite_tensor") and arrow_type(tf.as_dtype(info.dtype)):
-        if len(tensors) > 1 and (shape is None or len(shape) == 2):
-            return Sparse(name, tf.as_dtype(info.dtype), tensors)
-        if len(tensors) == 1 and shape != () and (shape or ())[1:].count(-1) <= 1:
-            return Dense(name, tf.as_dtype(info.dtype), tensors, (shape or ())[1:])
-    raise RequestError(
+    row = shape[1:] if shape else ()
+    if arrow_type(dtype) is None or shape == () or row.count(-1) > 1:
+        raise _unfeedable(export, name)
+    if info.name:
+        return Dense(name, dtype, tensors, row)
+    if shape and len(row) != 1:
+        raise _unfeedable(export, name)
+    return Sparse(name, dtype, tensors)
+
+
+def _unfeedable(export: Export, name: str) -> RequestError:
+    return RequestError(
         f'the input "{name}" of signature "{export.signature}" cannot be fed from a column. It '
         "must hold numbers or strings, with a batch dimension and at most one other unknown size. "
         "Choose another --signature, or export the model with such an input."

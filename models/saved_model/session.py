@@ -14,7 +14,7 @@ from scorebeam.models.saved_model.receiver import Receiver
 from scorebeam.models.saved_model.runtime import tf
 
 _MISSING_OP = r"Op type not registered '(\w+)'|No OpKernel was registered to support Op '(\w+)'"
-_PYTHON_OPS = ("PyFunc", "PyFuncStateless", "EagerPyFunc")
+_PYTHON_OPS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
 
 
 class Session:
@@ -60,28 +60,36 @@ class Session:
 def _import(export: Export, receiver: Receiver, targets: Sequence[str]) -> dict[str, Any]:
     """Fills the default graph, and returns the tensors to feed or fetch by their old names."""
     inputs = receiver.raw + ([receiver.examples] if receiver.examples else [])
-    fed = [tensor for input_ in inputs for tensor in input_.tensors]
-    nodes = export.graph.needed([*targets, *export.setup, *fed])
+    inputs += receiver.parsed if receiver.bypasses_parsing else []
+    named = [*targets, *(tensor for input_ in inputs for tensor in input_.tensors)]
+    nodes = export.graph.needed([*named, *export.setup])
     graph_def = export.graph.graph_def(nodes)
-    for node in nodes + [n for function in graph_def.library.function for n in function.node_def]:
-        if node.op in _PYTHON_OPS:
-            raise RequestError(
-                f"the export calls Python code ({node.op}), which a SavedModel does not hold. "
-                "Export the model with TensorFlow ops alone."
-            )
-    replaced = {}
-    if receiver.examples and receiver.bypasses_parsing and not receiver.sequences:
-        # The export's own op would also parse, and require, the features that are not needed.
-        with tf.name_scope("scorebeam"):
-            serialized = tf.compat.v1.placeholder(tf.string, [None, *receiver.examples.shape])
-            replaced = parse_only(tf.reshape(serialized, [-1]), receiver.parsed)
-        replaced[receiver.examples.tensors[0]] = serialized
+    _refuse_python(graph_def)
+    replaced = _narrower_parse_op(receiver)
     tf.graph_util.import_graph_def(graph_def, input_map=replaced, name="")
-    fed += [t for input_ in receiver.parsed for t in input_.tensors if receiver.bypasses_parsing]
     present = {node.name for node in nodes}
+    named += [name for name in export.files if node_name(name) in present]
     find = tf.compat.v1.get_default_graph().get_tensor_by_name
-    names = [name for name in [*targets, *fed, *export.files] if node_name(name) in present]
-    return {name: find(name) for name in names} | replaced
+    return {name: find(name) for name in named} | replaced
+
+
+def _narrower_parse_op(receiver: Receiver) -> dict[str, Any]:
+    """The export's own op would also parse, and require, the features that are not needed."""
+    if not (receiver.examples and receiver.bypasses_parsing) or receiver.sequences:
+        return {}
+    with tf.name_scope("scorebeam"):
+        serialized = tf.compat.v1.placeholder(tf.string, [None, *receiver.examples.shape])
+        parsed = parse_only(tf.reshape(serialized, [-1]), receiver.parsed)
+    return parsed | {receiver.examples.tensors[0]: serialized}
+
+
+def _refuse_python(graph_def: Any) -> None:
+    bodies = graph_def.node, *(function.node_def for function in graph_def.library.function)
+    if found := _PYTHON_OPS.intersection(node.op for body in bodies for node in body):
+        raise RequestError(
+            f"the export calls Python code ({min(found)}), which a SavedModel does not hold. "
+            "Export the model with TensorFlow ops alone."
+        )
 
 
 def _load_error(error: Exception) -> RequestError:

@@ -113,7 +113,6 @@ def number(model):
 
 
 def assert_same(actual, expected):
-    """Floats may differ in the last digit, with where a row falls in a vector register."""
     assert (actual.schema, len(actual)) == (expected.schema, len(expected))
     for found, wanted in zip(actual.columns, expected.columns, strict=True):
         if pa.types.is_floating(item_type(wanted.type)):
@@ -155,9 +154,15 @@ def test_no_rows(model, table):
 
 
 def test_a_row_scores_the_same_alone_or_among_a_hundred_thousand(model, table, scored):
-    assert_same(pa.concat_tables(model.predict(table[i : i + 1]) for i in range(40)), scored[:40])
+    alone = pa.concat_tables(model.predict(table[i : i + 1]) for i in range(40))
     rows = np.random.default_rng(0).integers(len(table), size=100_000)
-    assert_same(model.predict(table.take(rows)), scored.take(rows))
+    for actual, expected in (
+        (alone, scored[:40]),
+        (model.predict(table.take(rows)), scored.take(rows)),
+    ):
+        assert_same(actual, expected)
+        # To the last bit, but for ONNX Runtime, which picks its softmax by the batch's size.
+        assert actual.equals(expected) or model.describe()["kind"] == "ONNX"
 
 
 @pytest.mark.parametrize("as_frame", [pa.Table.to_pandas, pl.from_arrow])

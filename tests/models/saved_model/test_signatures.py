@@ -164,6 +164,14 @@ def test_a_missing_op_is_named_unless_no_chosen_output_needs_it(tmp_path):
     assert predict(path, [1], outputs=["y"]) == {"y": [2]}
 
 
+def test_a_missing_op_inside_a_function_is_named(tmp_path):
+    save_function(tmp_path, lambda x: {"y": tf.sinh(x)}, x=tf.TensorSpec([None]))
+    graph = tmp_path / "saved_model.pb"
+    graph.write_bytes(graph.read_bytes().replace(b"Sinh", b"Acme"))
+    with pytest.raises(RequestError, match='needs the op "Acme"'):
+        load_model(tmp_path)
+
+
 def test_an_op_that_runs_only_on_a_gpu_is_named(tmp_path):
     def outputs(x):
         return {
@@ -175,6 +183,12 @@ def test_an_op_that_runs_only_on_a_gpu_is_named(tmp_path):
 
     with pytest.raises(RequestError, match='needs the op "CudnnRNNParamsSize"'):
         load_model(export(tmp_path, outputs))
+
+
+def test_a_function_compiled_with_xla(tmp_path):
+    doubled = tf.function(lambda x: x * 2, jit_compile=True, autograph=False)
+    save_function(tmp_path, lambda x: {"y": doubled(x) + 1}, x=tf.TensorSpec([None]))
+    assert predict(tmp_path, [1, 2]) == {"y": [3, 5]}
 
 
 def test_python_code_is_refused(tmp_path):
