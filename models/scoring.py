@@ -12,7 +12,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from scorebeam.models.conversion import Mask, as_mask, convert, describe_type, rows_holding
+from scorebeam.models.conversion import (
+    Mask,
+    as_mask,
+    convert,
+    describe_type,
+    rows_holding,
+    without_views,
+)
 from scorebeam.models.errors import DataError, RequestError
 from scorebeam.models.feature import Feature, is_list, item_type
 
@@ -103,7 +110,7 @@ def _conform(
     if misfits is not None and misfits.any():
         needs = describe_type(feature.type)
         rows = np.flatnonzero(misfits).tolist()
-        for row, value in zip(rows, column.filter(misfits).to_pylist(), strict=True):
+        for row, value in zip(rows, without_views(column).filter(misfits).to_pylist(), strict=True):
             reason = f'column "{name}" holds {shown(value)}, but the model needs {needs}'
             bad.setdefault(row, BadRow(row, name, reason))
     if feature.required and values.null_count:
@@ -173,5 +180,5 @@ def _nan_rows(column: pa.Array) -> Mask | None:
     if is_list(column.type):
         items = _nan_rows(column.flatten())
         return None if items is None else rows_holding(column, items)
-    nan: Mask = np.isnan(column.to_numpy(zero_copy_only=False))
-    return nan if nan.any() else None
+    missing = pc.is_null(column, nan_is_null=True)  # Not in NumPy: `to_numpy` imports pandas.
+    return as_mask(missing) if missing.true_count else None

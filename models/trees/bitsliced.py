@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from scorebeam.models.jit import compiled
-from scorebeam.models.trees.columns import Columns, aligned, read_column
+from scorebeam.models.trees.columns import Columns, aligned, prefetch_column, read_column
 from scorebeam.models.trees.forest import Array, Forest
 from scorebeam.models.trees.intrinsics import SHUFFLED_BYTES, add_by_shuffles, load, repeated, store
 from scorebeam.models.trees.planes import (
@@ -137,6 +137,8 @@ def _run(
         count = min(TILE, rows - start)
         for index in range(len(ladders.feature)):
             read_column(addresses, ladders.feature[index], start, count, missing, values)
+            if index + 1 < len(ladders.feature):
+                prefetch_column(addresses, ladders.feature[index + 1], start, count)
             fill_planes(ladders, index, values, count, ranks, planes)
         for tree in range(len(trees.output)):
             first, stop = trees.first_split[tree], trees.first_split[tree + 1]

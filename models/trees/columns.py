@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from scorebeam.models.jit import compiled
 from scorebeam.models.trees.forest import Array
-from scorebeam.models.trees.intrinsics import pointer
+from scorebeam.models.trees.intrinsics import pointer, prefetch
 
 READABLE_TYPES = (pa.float32(), pa.float64(), pa.int32())
 
@@ -96,6 +96,15 @@ def read_column(
             values[row] = np.nan if values[row] == missing else values[row]
     if validity:
         _mark_nulls(validity, start, count, values)
+
+
+@compiled
+def prefetch_column(addresses: Array, column: int, start: int, count: int) -> None:
+    """The processor cannot follow hundreds of columns at once by itself."""
+    size = 8 if addresses[column, 0] == _FLOAT64 else 4
+    data = pointer(addresses[column, 3] + (addresses[column, 1] + start) * size, np.uint8)
+    for line in range(0, count * size, 64):
+        prefetch(data, line)
 
 
 @compiled

@@ -108,8 +108,8 @@ class Forest:
         children = np.stack([joined("left", np.int64), joined("right", np.int64)], axis=1)
         is_split = children[:, 0] >= 0
         roots = np.array([tree.root for tree in trees])
-        require(_within(roots, sizes), "a tree has no root")
-        require(_within(children[is_split], sizes[tree_of[is_split], None]), "a child is absent")
+        require(within(roots, sizes), "a tree has no root")
+        require(within(children[is_split], sizes[tree_of[is_split], None]), "a child is absent")
         children += starts[tree_of, None]
         order, depth = _level_order(starts + roots, children, is_split, tree_of)
         renumbered = np.full(len(tree_of), -1)
@@ -117,14 +117,14 @@ class Forest:
         is_split = is_split[order]
 
         feature = joined("feature", np.int64)[order] * is_split
-        require(_within(feature, feature_count), "a split reads a feature that the model lacks")
+        require(within(feature, feature_count), "a split reads a feature that the model lacks")
         cuts, first_cut = _cuts(
             joined("threshold", np.float64)[order], is_split, _flips(trees, starts, renumbered)
         )
         values = _values(trees, sizes, base.dtype)[order]
         require(not np.isnan(values[~is_split]).any(), "a leaf's value is NaN")
         output = np.array([tree.output for tree in trees], np.int64)
-        require(_within(output, len(base) - values.shape[1] + 1), "a tree's output is absent")
+        require(within(output, len(base) - values.shape[1] + 1), "a tree's output is absent")
         left = np.zeros(len(order), np.uint32)
         left[is_split] = renumbered[children[order[is_split], 0]]
         return Forest(
@@ -175,7 +175,7 @@ def damaged(problem: str) -> RequestError:
     return RequestError(f"the model is damaged: {problem}. Save or copy it again.")
 
 
-def _within(indices: Array, stop: Array | int) -> bool:
+def within(indices: Array, stop: Array | int) -> bool:
     return bool(((indices >= 0) & (indices < stop)).all())
 
 
@@ -212,7 +212,7 @@ def _flips(trees: Sequence[Tree], starts: Array, renumbered: Array) -> Flips:
     every = [Flips.of_codes([], [])]
     for tree, start in zip(trees, starts, strict=True):
         for node, low, high in tree.flips:
-            require(_within(node, np.size(tree.left)), "a category belongs to no node")
+            require(within(node, np.size(tree.left)), "a category belongs to no node")
             require(node.shape == low.shape == high.shape, "a tree's arrays differ in length")
             every.append(Flips(renumbered[start + node], low, high))
     return Flips(*map(np.concatenate, zip(*every, strict=True)))

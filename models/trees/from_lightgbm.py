@@ -22,6 +22,7 @@ from scorebeam.models.trees.forest import (
     Tree,
     just_below,
     require,
+    within,
 )
 from scorebeam.models.trees.heads import Head
 from scorebeam.models.trees.inputs import CATEGORY_REMEDY, build_features, feature_names
@@ -174,7 +175,7 @@ def _check_linear_leaves(fields: Fields, feature_count: int) -> None:
         len(counts) == len(_numbers(fields, "leaf_const", float)) == int(fields["num_leaves"])
         and sum(counts.tolist()) == len(used) == len(_numbers(fields, "leaf_coeff", float))
         and (counts >= 0).all()
-        and ((used >= 0) & (used < feature_count)).all(),
+        and within(used, feature_count),
         "a linear leaf's terms do not match its features",
     )
 

@@ -26,6 +26,7 @@ from scorebeam.models.trees.forest import (
     Tree,
     just_below,
     require,
+    within,
 )
 from scorebeam.models.trees.heads import Head
 from scorebeam.models.trees.inputs import (
@@ -147,6 +148,8 @@ def _round_ends(model: Json, outputs: int) -> list[int]:
 
 def _tree(tree: Json, output: int, weight: float) -> Tree:
     left, right = np.array(tree["left_children"], int), np.array(tree["right_children"], int)
+    parents = np.array(tree["parents"], int)[1:]  # XGBoost follows these without checking them.
+    require((left >= -1).all() and within(parents, len(left)), "a child or a parent is absent")
     condition = np.array(tree["split_conditions"], np.float32)
     missing_left = np.array(tree["default_left"], bool)
     value = condition
@@ -160,6 +163,7 @@ def _tree(tree: Json, output: int, weight: float) -> Tree:
     if len(nodes := np.array(tree.get("categories_nodes", []), int)):
         sizes = np.array(tree["categories_sizes"], int)
         fits = sum(sizes.tolist()) == len(tree["categories"])
+        fits &= np.array_equal(tree["categories_segments"], np.cumsum(sizes) - sizes)
         require(fits, "a split's categories are missing")
         threshold[nodes] = np.inf
         flips = [Flips.of_codes(np.repeat(nodes, sizes), tree["categories"])]

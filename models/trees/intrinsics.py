@@ -178,16 +178,19 @@ def _shuffle(builder: Any, registers: list[Any], index: Any) -> Any:
 
 
 @_instruction
-def prefetch(_: Any, array: Any, index: Any) -> Any:
-    """Starts to bring an item into the cache, without waiting for it."""
+def prefetch(_: Any, items: Any, index: Any) -> Any:
+    """Starts to bring an item of an array or a pointer into the cache. Never faults."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        address = builder.gep(_data(context, builder, array, arguments[0]), [arguments[1]])
+        first, index = arguments
+        if isinstance(items, types.Array):
+            first = _data(context, builder, items, first)
+        address = builder.gep(first, [index])
         for_reading, keep, as_data = _INT32(0), _INT32(3), _INT32(1)
         operands = [builder.bitcast(address, cgutils.voidptr_t), for_reading, keep, as_data]
         _call(builder, "llvm.prefetch.p0", ir.VoidType(), operands)
 
-    return types.void(array, types.int64), emit
+    return types.void(items, types.int64), emit
 
 
 @_instruction

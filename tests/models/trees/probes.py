@@ -22,7 +22,7 @@ def classes(signal, count):
 
 
 def around(values):
-    """Each value, and its neighbours in float32 and float64, and the ties of rounding to float32."""
+    """Each value, its neighbours in float32 and float64, and the ties of rounding to float32."""
     wide = np.asarray(values, np.float64)
     with np.errstate(over="ignore", invalid="ignore"):
         narrow = wide.astype(np.float32)

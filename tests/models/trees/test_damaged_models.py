@@ -143,6 +143,8 @@ TREE = ("learner", "gradient_booster", "model", "trees", 0)
         ((*TREE, "left_children", 0), 2, "share a child"),
         ((*TREE, "right_children", 0), 99, "a child is absent"),
         ((*TREE, "right_children", 0), -1, "a child is absent"),
+        ((*TREE, "left_children", 0), -7, "a child or a parent is absent"),
+        ((*TREE, "parents", 1), 99, "a child or a parent is absent"),
         ((*TREE, "default_left", 0), "absent", "differ in length"),
         ((*TREE, "split_conditions", -1), float("nan"), "NaN"),
         (TREE, "absent", "trees are missing"),

@@ -92,7 +92,10 @@ VARIANTS = {
     **{
         name: ({"objective": name}, POSITIVE)
         for name in ["count:poisson", "reg:gamma", "reg:tweedie", "survival:cox"]
-        + ["reg:absoluteerror", "reg:pseudohubererror", "reg:squaredlogerror"]
+    },
+    **{
+        name: ({"objective": name}, POSITIVE)
+        for name in ["reg:absoluteerror", "reg:pseudohubererror", "reg:squaredlogerror"]
     },
     "softprob": ({"objective": "multi:softprob", "num_class": 3}, classes(SIGNAL, 4) % 3),
     "softmax": ({"objective": "multi:softmax", "num_class": 3}, classes(SIGNAL, 4) % 3),
