@@ -12,7 +12,7 @@ from scorebeam.models.trees.columns import Columns, aligned, read_column
 from scorebeam.models.trees.forest import Array, Forest
 from scorebeam.models.trees.intrinsics import prefetch
 
-_VALUES_PER_TILE = 2**17
+_VALUES_PER_TILE, _MOST_ROWS_PER_TILE = 2**17, 4096
 _STEPS_PER_SWEEP = 3
 """How often the rows that have reached a leaf are dropped. Until then, a leaf leads to itself."""
 
@@ -33,8 +33,9 @@ class Descent:
         self._missing = precision(forest.missing)
         is_split = forest.left > 0
         self._used, column = np.unique(forest.feature[is_split], return_inverse=True)
-        # An odd multiple keeps the columns out of each other's cache sets.
-        self._tile = min(_VALUES_PER_TILE // (len(self._used) + 1) // 64, 64) * 64 + 32
+        rows = min(_VALUES_PER_TILE // (len(self._used) + 1), _MOST_ROWS_PER_TILE)
+        # `read_column` needs a multiple of 32. An odd one spreads columns over the cache's sets.
+        self._tile = (rows // 32 | 1) * 32
         cuts = forest.cuts_as(precision)
         fields = [("cut", precision), ("column", "u4"), ("left", "u4")]
         flags = [("missing_right", "u1"), ("is_set", "u1")]

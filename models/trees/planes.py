@@ -23,14 +23,18 @@ NO_ROWS = 0
 
 
 class Ladders(NamedTuple):
-    """The distinct cuts of each feature that the forest reads, laid out for searching."""
+    """For each feature that the forest reads, its distinct cuts as ascending steps.
+
+    A value's rank is the number of steps that it reaches. The first step is -inf, so only a missing
+    value has rank 0. Each later step is the least number above a cut.
+    """
 
     feature: Array
     first_plane: Array
-    """The feature's plane of missing values. Those of its cuts follow in ascending order."""
+    """The feature's plane of missing values. One for each step follows."""
     first_step: Array
     steps: Array
-    """For each feature a search tree of `FAN_OUT` cuts per node, level by level."""
+    """For each feature a search tree of `FAN_OUT` steps per node, level by level."""
 
 
 def build_ladders(feature: Array, cuts: Array) -> tuple[Ladders, Array, Array]:
@@ -50,20 +54,18 @@ def build_ladders(feature: Array, cuts: Array) -> tuple[Ladders, Array, Array]:
 
 
 def _steps(cuts: Array) -> Array:
-    """The least number, which only missing values fail to reach, then the least above each cut."""
-    steps = np.where(cuts == np.inf, np.nan, -just_below(-cuts))
+    steps = np.where(cuts == np.inf, np.nan, -just_below(-cuts))  # No value reaches NaN.
     return np.append(cuts.dtype.type(-np.inf), steps)
 
 
 def _search_tree(steps: Array) -> Array:
-    """Each level holds the first step of each block below but the first. NaN pads."""
+    """A level holds the steps at which the level below enters a new block. NaN pads."""
     bottom = np.full(-(-len(steps) // FAN_OUT) * FAN_OUT, np.nan, steps.dtype)
     bottom[: len(steps)] = steps
     if len(steps) <= FAN_OUT:
         return bottom
-    return np.concatenate(
-        [_search_tree(np.append(bottom, bottom.dtype.type(np.nan))[FAN_OUT::FAN_OUT]), bottom]
-    )
+    entrances = np.append(bottom[FAN_OUT::FAN_OUT], bottom.dtype.type(np.nan))
+    return np.concatenate([_search_tree(entrances), bottom])
 
 
 @compiled
@@ -72,23 +74,7 @@ def fill_planes(
 ) -> None:
     """Writes the planes of the `index`th ladder for the first `count` values."""
     missing, stop = ladders.first_plane[index], ladders.first_plane[index + 1]
-    steps, level = ladders.steps, ladders.first_step[index]
-    step_count = stop - missing - 1
-    span = FAN_OUT
-    while span < step_count:
-        span *= FAN_OUT
-    for row in range(count):
-        rank = np.uint32(0)
-        for step in range(FAN_OUT):
-            rank = np.uint32(rank + (steps[np.uint64(level + step)] <= values[row]))
-        ranks[row] = rank
-    while span > FAN_OUT:
-        level += -(-step_count // span) * FAN_OUT
-        span //= FAN_OUT
-        for row in range(count):
-            block = ranks[row] * FAN_OUT
-            ranks[row] = block + count_reached(steps, level + block, values[row])
-
+    _rank(ladders.steps, ladders.first_step[index], stop - missing - 1, values[:count], ranks)
     # Mark each row at the highest step that it reaches, then let the marks run down the ladder.
     for plane in range(missing, stop):
         store(planes, plane, repeated(0))
@@ -101,3 +87,22 @@ def fill_planes(
     for plane in range(stop - 1, missing, -1):
         above = above | load(planes, plane)
         store(planes, plane, above)
+
+
+@compiled
+def _rank(steps: Array, level: int, step_count: int, values: Array, ranks: Array) -> None:
+    """Descends the search tree that starts at `level`, all values a level at a time."""
+    span = FAN_OUT
+    while span < step_count:
+        span *= FAN_OUT
+    for row in range(len(values)):  # All rows share the top level, so LLVM vectorises over rows.
+        rank = np.uint32(0)
+        for step in range(FAN_OUT):
+            rank = np.uint32(rank + (steps[np.uint64(level + step)] <= values[row]))
+        ranks[row] = rank
+    while span > FAN_OUT:
+        level += -(-step_count // span) * FAN_OUT
+        span //= FAN_OUT
+        for row in range(len(values)):
+            block = ranks[row] * FAN_OUT
+            ranks[row] = block + count_reached(steps, level + block, values[row])
