@@ -4,6 +4,7 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf1
 
+from scorebeam.models.boosting.config import LearnerConfig
 from scorebeam.models.candidates import MaterializedReport, candidate_metrics
 from scorebeam.models.estimator import export
 from scorebeam.models.estimator.canned import (
@@ -24,6 +25,7 @@ from scorebeam.models.estimator.extenders import (
     clip_gradients_by_norm,
     forward_features,
 )
+from scorebeam.models.estimator.gbdt import GBDTEstimator, model_builder
 from scorebeam.models.estimator.head import Head
 from scorebeam.models.estimator.heads import BinaryClassHead, MultiClassHead, RegressionHead
 from scorebeam.models.estimator.in_memory import InMemoryEvaluatorHook
@@ -42,8 +44,10 @@ __all__ = [
     "DNNRegressor",
     "Estimator",
     "EstimatorSpec",
+    "GBDTEstimator",
     "Head",
     "InMemoryEvaluatorHook",
+    "LearnerConfig",
     "LinearClassifier",
     "LinearEstimator",
     "LinearRegressor",
@@ -63,6 +67,7 @@ __all__ = [
     "flatten_dict",
     "forward_features",
     "materialize_reports",
+    "model_builder",
     "prefix_tensors",
     "unflatten_dict",
 ]

@@ -33,7 +33,7 @@ def forward_features(
         raise TypeError(f"keys must be a string, a list or tuple of strings, or None: {keys!r}")
 
     def model_fn(features: Any, labels: Any, mode: str, config: RunConfig) -> EstimatorSpec:
-        spec = estimator.model_fn(_own_copy(features), labels, mode, config)
+        spec = estimator.model_fn(own_copy(features), labels, mode, config)
         if isinstance(spec.predictions, Mapping) and not spec.predictions:
             return spec
         try:
@@ -57,7 +57,7 @@ def add_metrics(estimator: E, metric_fn: Function) -> E:
     check_arguments(metric_fn, "metric_fn", ["features", "labels", "predictions", "config"])
 
     def model_fn(features: Any, labels: Any, mode: str, config: RunConfig) -> EstimatorSpec:
-        spec = estimator.model_fn(_own_copy(features), labels, mode, config)
+        spec = estimator.model_fn(own_copy(features), labels, mode, config)
         if mode != ModeKeys.EVAL:
             return spec
         added = call_with(
@@ -100,7 +100,7 @@ class _ClippingOptimizer(tf1.train.Optimizer):
         return self._optimizer.variables()
 
 
-def _own_copy(features: Any) -> Any:
+def own_copy(features: Any) -> Any:
     """A model_fn often pops a key or a weight out of its features."""
     return dict(features) if isinstance(features, Mapping) else features
 

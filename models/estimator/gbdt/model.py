@@ -1,0 +1,127 @@
+"""GBDTEstimator, and the `model_fn` behind it."""
+
+import copy
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from scorebeam.models.boosting.config import LearnerConfig
+from scorebeam.models.boosting.streaming import Learner
+from scorebeam.models.errors import RequestError
+from scorebeam.models.estimator.config import RunConfig
+from scorebeam.models.estimator.core import Estimator, Location
+from scorebeam.models.estimator.extenders import own_copy
+from scorebeam.models.estimator.gbdt.features import Matrix, feature_matrix
+from scorebeam.models.estimator.gbdt.training import Boosting, as_variables, derivatives
+from scorebeam.models.estimator.gbdt.trees import tree_logits
+from scorebeam.models.estimator.graphs import check_steps
+from scorebeam.models.estimator.head import SingleHead
+from scorebeam.models.estimator.spec import EstimatorSpec, ModeKeys
+
+
+class GBDTEstimator(Estimator):
+    """Gradient-boosted trees, grown a layer at a time from `examples_per_layer` examples each.
+
+    Training ends at `num_trees`, or when attempts keep yielding no tree.
+    """
+
+    def __init__(
+        self,
+        learner_config: LearnerConfig,
+        examples_per_layer: int | Callable[[int], int],
+        head: SingleHead,
+        num_trees: int | None = None,
+        feature_columns: Iterable[Any] | None = None,
+        weight_column_name: str | None = None,
+        model_dir: Location | None = None,
+        config: RunConfig | None = None,
+        logits_modifier_function: Callable[[tf.Tensor, Any, str], tf.Tensor] | None = None,
+        center_bias: bool = True,
+    ) -> None:
+        self.feature_columns = list(feature_columns or ())
+        params = {
+            "learner_config": learner_config,
+            "examples_per_layer": examples_per_layer,
+            "head": head,
+            "num_trees": num_trees,
+            "feature_columns": self.feature_columns,
+            "weight_column_name": weight_column_name,
+            "logits_modifier_function": logits_modifier_function,
+            "center_bias": center_bias,
+        }
+        _check_params(params)
+        super().__init__(model_builder, model_dir, config, params)
+
+
+def model_builder(
+    features: Any, labels: Any, mode: str, params: Mapping[str, Any], config: RunConfig
+) -> EstimatorSpec:
+    """A `model_fn` whose `params` are GBDTEstimator's arguments."""
+    if config is None:
+        raise RequestError("The Estimator's RunConfig is missing. Pass it as config.")
+    if features is None or (isinstance(features, Mapping) and not features):
+        raise RequestError("At least one feature must be given.")
+    _check_params(params)
+    head = _weighted(params["head"], params.get("weight_column_name"))
+    weight = getattr(head.weight_column, "key", head.weight_column)
+    matrix = feature_matrix(features, params.get("feature_columns") or (), weight)
+    learner = _learner(params, matrix)
+    model = as_variables(learner.initial_state().model, "gbdt/model")
+    with tf.control_dependencies([_same_layout(learner, matrix)]):
+        margins = tree_logits(tf.nest.map_structure(tf.identity, model), matrix)
+    margins = logits = tf.ensure_shape(margins, [None, head.logits_dimension])
+    if modify := params.get("logits_modifier_function"):
+        logits = modify(margins, own_copy(features), mode)
+    named = features if isinstance(features, Mapping) else {"features": features}
+    if mode != ModeKeys.TRAIN:
+        return head.create_estimator_spec(named, mode, logits, labels)
+    losses = head.unweighted_loss(labels, logits, named) * head.weights(named)
+    boosting = Boosting(learner, model, matrix.values, derivatives(head, losses, margins))
+    spec = head.create_estimator_spec(
+        named, mode, logits, labels, train_op_fn=lambda loss: boosting.train_op
+    )
+    return spec._replace(training_hooks=[*spec.training_hooks, boosting])
+
+
+def _check_params(params: Mapping[str, Any]) -> None:
+    for name, kind, example in [
+        ("learner_config", LearnerConfig, "a LearnerConfig"),
+        ("head", SingleHead, "a RegressionHead, BinaryClassHead or MultiClassHead"),
+    ]:
+        if not isinstance(params.get(name), kind):
+            raise RequestError(f"{name} is {params.get(name)!r}, but must be {example}.")
+    if not callable(examples := params.get("examples_per_layer")):
+        check_steps("examples_per_layer", examples or 0)
+    check_steps("num_trees", params.get("num_trees"))
+
+
+def _weighted(head: SingleHead, name: str | None) -> SingleHead:
+    own = getattr(head.weight_column, "key", head.weight_column)
+    if name is None or name == own:
+        return head
+    if own is not None:
+        raise RequestError(f'weight_column_name is "{name}", but the head\'s is "{own}". Give one.')
+    weighted = copy.copy(head)
+    weighted.weight_column = name
+    return weighted
+
+
+def _learner(params: Mapping[str, Any], matrix: Matrix) -> Learner:
+    examples = params["examples_per_layer"]
+    return Learner(
+        config=params["learner_config"],
+        categories=matrix.categories,
+        outputs=params["head"].logits_dimension,
+        examples_per_layer=examples if callable(examples) else lambda depth: examples,
+        center_bias=bool(params.get("center_bias", True)),
+        num_trees=params.get("num_trees"),
+    )
+
+
+def _same_layout(learner: Learner, matrix: Matrix) -> tf.Operation:
+    """Variables of open shape would take in a checkpoint of any other features without a word."""
+    layout = f"{learner.outputs} logits from {matrix.layout}"
+    saved = as_variables(layout, "gbdt/layout")
+    problem = ["The saved trees give", saved, "but this model wants", layout]
+    return tf.debugging.Assert(tf.equal(saved, layout), problem)

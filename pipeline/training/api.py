@@ -1,0 +1,17 @@
+"""`scorebeam.train`."""
+
+from typing import Any
+
+from scorebeam.pipeline.training.job import run_training
+from scorebeam.pipeline.training.settings import TrainSettings
+
+
+def train(**options: Any) -> dict[str, Any]:
+    """Trains boosted trees to predict `label`, saves them as `output`, and returns a summary.
+
+    Takes the command's options, with underscores. `input` and `validation` are paths, Arrow
+    tables, or pandas or Polars frames.
+    """
+    roles = [role for role in ("input", "validation") if hasattr(options.get(role), "columns")]
+    tables = {role: options[role] for role in roles}
+    return run_training(TrainSettings.parse(options | dict.fromkeys(roles, "a table")), tables)
