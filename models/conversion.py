@@ -14,6 +14,7 @@ from scorebeam.models.feature import is_bytes, is_list, is_number, is_text
 Mask = npt.NDArray[np.bool_]
 
 MISSING_NUMBERS = ["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "None"]
+_VIEWS = {pa.string_view().id: pa.large_string(), pa.binary_view().id: pa.large_binary()}
 _NUMBER = r"^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity|nan)$"
 
 
@@ -23,8 +24,16 @@ class Converted(NamedTuple):
     bad: Mask | None = None
 
 
+def without_views(column: pa.Array) -> pa.Array:
+    """Polars hands over string views, which few of Arrow's kernels take."""
+    plain = plain_type(column.type)
+    return column if plain == column.type else column.cast(plain)
+
+
 def convert(column: pa.Array, wanted: pa.DataType) -> Converted:
     """Raises RequestError if no value of the column's type could fit."""
+    if column.type != wanted:
+        column = without_views(column)
     found = column.type
     if found == wanted and not (is_list(found) and column.values.null_count):
         return Converted(column)
@@ -76,6 +85,14 @@ def rows_holding(lists: pa.Array, items: Mask) -> Mask:
     rows = np.zeros(len(lists), dtype=np.bool_)
     rows[np.repeat(np.arange(len(lists)), lengths)[items]] = True
     return rows
+
+
+def plain_type(type_: pa.DataType) -> pa.DataType:
+    if is_list(type_) and (item := plain_type(type_.value_type)) != type_.value_type:
+        return pa.large_list(item)
+    if pa.types.is_dictionary(type_):
+        return pa.dictionary(type_.index_type, plain_type(type_.value_type), type_.ordered)
+    return _VIEWS.get(type_.id, type_)
 
 
 def _without(column: pa.Array, bad: Mask) -> Converted:

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from scorebeam.models.binding import bind_features
+from scorebeam.models.conversion import without_views
 from scorebeam.models.errors import RequestError, listed, nearest
 from scorebeam.models.feature import Feature, is_list
 from scorebeam.models.model import Model, as_batch
@@ -108,7 +109,7 @@ class Scorer:
 
     def score(self, batch: pa.RecordBatch, unreadable: Sequence[BadRow] = ()) -> Predictions:
         """Each model sees the rows that are still good, and the earlier models' columns."""
-        columns = dict(zip(batch.schema.names, batch.columns, strict=True))
+        columns = dict(zip(batch.schema.names, map(without_views, batch.columns), strict=True))
         columns |= {n: columns[number_column(n)] for n in columns if number_column(n) in columns}
         rows = _Rows(columns, batch.num_rows)
         rows.drop(unreadable)

@@ -7,6 +7,7 @@ import pyarrow as pa
 
 from scorebeam.models import storage
 from scorebeam.models.binding import bind_features
+from scorebeam.models.conversion import plain_type
 from scorebeam.models.errors import RequestError, listed, nearest
 from scorebeam.models.feature import Feature, is_bytes, is_list, item_type
 from scorebeam.transforms.formats import open_reader, reader_class
@@ -197,8 +198,7 @@ def _as_text(unknown: pa.DataType) -> pa.DataType:
 def _widest(name: str, found: Mapping[str, pa.DataType]) -> pa.DataType:
     widest, set_by = pa.null(), ""
     for path, type_ in found.items():
-        plain = type_.value_type if pa.types.is_dictionary(type_) else type_
-        plain = {pa.string_view(): pa.string(), pa.binary_view(): pa.binary()}.get(plain, plain)
+        plain = plain_type(type_.value_type if pa.types.is_dictionary(type_) else type_)
         both = [pa.schema({name: widest}), pa.schema({name: plain})]
         try:
             wider = pa.unify_schemas(both, promote_options="permissive").types[0]

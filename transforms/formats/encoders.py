@@ -55,7 +55,7 @@ def encode_avro(batch: pa.RecordBatch) -> bytes:
         )
     columns = [column.cast(_retyped(column.type, _avro_type)) for column in batch.columns]
     sink = io.BytesIO()
-    _polars().from_arrow(pa.table(columns, names)).write_avro(sink, "snappy", name="Row")
+    _polars().from_arrow(pa.table(columns, names)).write_avro(sink, "deflate", name="Row")
     return sink.getvalue()
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from scorebeam.models import storage
+from scorebeam.models.conversion import without_views
 from scorebeam.models.errors import RequestError
 from scorebeam.models.scoring import good_rows
 from scorebeam.transforms.formats.buffers import Positions
@@ -55,7 +56,7 @@ def spill(batch: pa.RecordBatch, key: Sequence[str], buckets: int, staging: Stag
         plain = [
             c.dictionary_decode() if pa.types.is_dictionary(c.type) else c for c in batch.columns
         ]
-        batch = pa.record_batch(plain, batch.schema.names)
+        batch = pa.record_batch(list(map(without_views, plain)), batch.schema.names)
         if ledger.bad_rows:
             good = good_rows(batch.num_rows, (row.position for row in ledger.bad_rows))
             ledger.reject(ledger.explain(ledger.bad_rows, batch, key))
