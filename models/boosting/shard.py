@@ -63,7 +63,7 @@ class Shard:
         if config.row_fraction < 1:
             chosen = sampling.chosen_rows(config, attempt, self.first_row, self.rows)
             weights = chosen if weights is None else chosen * weights
-        with np.errstate(over="ignore", invalid="ignore"):  # `Tree.grown` reports what matters.
+        with np.errstate(over="ignore", invalid="ignore"):  # `find_splits` reports what matters.
             for half, values in enumerate(self._loss.derivatives(self._margins, self._targets)):
                 self._gradients[..., half] = values if weights is None else values * weights
 

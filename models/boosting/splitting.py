@@ -6,6 +6,8 @@ import numpy as np
 
 from scorebeam.models.boosting.binning import Bins
 from scorebeam.models.boosting.config import LearnerConfig
+from scorebeam.models.boosting.pool import ALONE, Pool
+from scorebeam.models.errors import DataError
 from scorebeam.models.jit import compiled
 from scorebeam.models.trees.forest import Array
 
@@ -25,17 +27,24 @@ class Splits(NamedTuple):
     """Of gradients and hessians: [nodes, left or right, outputs, 2]."""
 
 
-def find_splits(histograms: Array, bins: Bins, features: Array, config: LearnerConfig) -> Splits:
+def find_splits(
+    histograms: Array, bins: Bins, features: Array, config: LearnerConfig, pool: Pool = ALONE
+) -> Splits:
     """Takes histograms of shape [nodes, outputs, bins, 2], and the features that may be used."""
+    require_finite(histograms[:, :, : bins.starts[1]])
     nodes, outputs = histograms.shape[:2]
     categorical = features[bins.categories[features] > 0].tolist()
     ordered, ranks = _sort_categories(histograms, bins, categorical, config.l2)
     choices, gain = np.full((nodes, 3), -1), np.zeros(nodes)
     sums = np.zeros((nodes, 2, outputs, 2))
     penalties = float(config.l1), float(config.l2), float(config.min_node_weight)
-    scratch = np.empty((outputs, 2, bins.widest)), np.empty((2, bins.widest))
-    _search(ordered, bins.starts, features, penalties, *scratch, choices, gain, sums)
 
+    def search(some: slice) -> None:
+        scratch = np.empty((outputs, 2, bins.widest)), np.empty((2, bins.widest))
+        results = choices[some], gain[some], sums[some]
+        _search(ordered[some], bins.starts, features, penalties, *scratch, *results)
+
+    pool.over_nodes(search, ordered)
     feature, cut, missing_right = choices.T
     feature = np.where(gain > config.tree_complexity, feature, -1)
     goes_right = np.arange(bins.widest) > cut[:, None]
@@ -45,6 +54,13 @@ def find_splits(histograms: Array, bins: Bins, features: Array, config: LearnerC
         goes_right[node, 1 : len(rank) + 1] = np.where(rank, rank > cut[node], missing_right[node])
     threshold = bins.edges[feature, np.where(bins.categories[feature], 0, cut)]
     return Splits(feature, threshold, goes_right, gain, sums)
+
+
+def require_finite(sums: Array) -> None:
+    if not np.isfinite(sums).all():
+        raise DataError(
+            "The gradients are not finite. Look for labels or weights that are NaN or huge."
+        )
 
 
 def _sort_categories(
@@ -95,11 +111,9 @@ def _search(
                 best = unsplit
             for missing_right in range(1 + has_missing):
                 _score_cuts(running, last, missing_right, penalties, scores, scratch[1])
-                cut = 0
-                for candidate in range(1, last):
-                    if scores[candidate] > best * (1 + _ROUNDING):
-                        best, cut = scores[candidate], candidate
+                cut = _best_cut(scores, last, best)
                 if cut:
+                    best = scores[cut]
                     lean = _take_sums(running, last, cut, missing_right, sums[node])
                     choices[node, 0], choices[node, 1], gains[node] = feature, cut, best - unsplit
                     # With none to learn from, missing values join the heavier side.
@@ -155,6 +169,18 @@ def _score(gradient: float, hessian: float, penalties: tuple[float, float, float
     """Twice the loss that the best value for a leaf would save."""
     shrunk, curvature = max(abs(gradient) - penalties[0], 0.0), hessian + penalties[1]
     return shrunk * shrunk / curvature if curvature > 0 else 0.0
+
+
+@compiled
+def _best_cut(scores: Array, last: int, best: float) -> int:
+    """0 if none beats `best`. Mostly none does, which a vectorised count shows at little cost."""
+    bar, better, chosen = best * (1 + _ROUNDING), 0, 0
+    for cut in range(last):
+        better += scores[cut] > bar
+    for cut in range(1, last if better else 0):
+        if scores[cut] > bar:
+            bar, chosen = scores[cut] * (1 + _ROUNDING), cut
+    return chosen
 
 
 @compiled

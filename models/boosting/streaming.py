@@ -15,7 +15,8 @@ from scorebeam.models.boosting.binning import Bins, find_edges
 from scorebeam.models.boosting.config import MAX_BARREN_ATTEMPTS, LearnerConfig
 from scorebeam.models.boosting.histogram import build_histograms
 from scorebeam.models.boosting.partition import Partition
-from scorebeam.models.boosting.tree import Tree, require_finite
+from scorebeam.models.boosting.splitting import find_splits, require_finite
+from scorebeam.models.boosting.tree import Tree
 from scorebeam.models.trees.forest import Array
 
 _SAMPLED_ROWS = 2**14
@@ -161,7 +162,7 @@ class Learner:
     def _grow(self, state: State, layer: Layer) -> State:
         features = sampling.chosen_features(self.config, int(state.attempts), len(self.categories))
         bins = Bins(layer.edges, self.categories)
-        tree = layer.tree.grown(layer.histograms, bins, features, self.config)
+        tree = layer.tree.grown(find_splits(layer.histograms, bins, features, self.config), bins)
         new_nodes, depth = tree.size - layer.tree.size, layer.depth + 1
         if new_nodes and depth < self.config.max_depth:
             histograms = np.zeros((new_nodes, *layer.histograms.shape[1:]))

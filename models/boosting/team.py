@@ -1,14 +1,11 @@
 """Shards that work at the same time."""
 
-import functools
-import itertools
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol
 
-import numpy as np
 import pyarrow as pa
 
+from scorebeam.models.boosting.pool import Pool, even_slices
 from scorebeam.models.boosting.shard import Shard
 
 Work = Callable[..., Any]
@@ -29,14 +26,13 @@ class Team(Protocol):
 
 
 class Threads:
-    """A table in even shards, with a thread for each. The threads end with this object."""
+    """A table in even shards, with a thread for each."""
 
     def __init__(self, table: pa.Table, threads: int) -> None:
         self.rows: int = table.num_rows
-        count = max(min(threads, self.rows // _LEAST_ROWS_PER_THREAD), 1)
-        bounds = [self.rows * index // count for index in range(count + 1)]
-        self._shards = [Shard(table[start:stop]) for start, stop in itertools.pairwise(bounds)]
-        self._pool = ThreadPoolExecutor(count)
+        count = min(threads, self.rows // _LEAST_ROWS_PER_THREAD)
+        self._shards = [Shard(table[some]) for some in even_slices(self.rows, count)]
+        self._pool = Pool(len(self._shards))
         self.number_rows_from(0)
 
     def number_rows_from(self, first_row: int) -> int:
@@ -47,8 +43,14 @@ class Threads:
         return first_row
 
     def gather(self, work: Work, *arguments: Any) -> list[Any]:
-        others = [self._pool.submit(work, shard, *arguments) for shard in self._shards[1:]]
-        return [work(self._shards[0], *arguments), *(other.result() for other in others)]
+        return self._pool.map(lambda shard: work(shard, *arguments), self._shards)
 
     def total(self, work: Work, *arguments: Any) -> Any:
-        return functools.reduce(lambda a, b: np.add(a, b, out=a), self.gather(work, *arguments))
+        total, *others = self.gather(work, *arguments)
+
+        def add(some: slice) -> None:
+            for other in others:
+                total[some] += other[some]
+
+        self._pool.over_nodes(add, total)
+        return total

@@ -9,7 +9,9 @@ import numpy as np
 from scorebeam.models.boosting import sampling
 from scorebeam.models.boosting.binning import Bins, find_edges
 from scorebeam.models.boosting.config import MAX_BARREN_ATTEMPTS, LearnerConfig
+from scorebeam.models.boosting.pool import Pool
 from scorebeam.models.boosting.shard import Shard, Task
+from scorebeam.models.boosting.splitting import find_splits
 from scorebeam.models.boosting.team import Team
 from scorebeam.models.boosting.tree import Tree
 from scorebeam.models.errors import DataError
@@ -43,9 +45,14 @@ class Ensemble:
 
 class Trainer:
     def __init__(
-        self, task: Task, config: LearnerConfig, training: Team, validation: Team | None = None
+        self,
+        task: Task,
+        config: LearnerConfig,
+        training: Team,
+        validation: Team | None,
+        threads: int,
     ) -> None:
-        self._task, self._config = task, config
+        self._task, self._config, self._pool = task, config, Pool(threads)
         self._training, self._validation = training, validation
         self._teams = [training, validation] if validation else [training]
         self._bins = self._find_bins()
@@ -109,11 +116,12 @@ class Trainer:
         histograms = self._training.total(Shard.histograms, output, np.zeros(1, np.int64))
         for depth in range(1, self._config.max_depth + 1):
             known = tree.size
-            tree = tree.grown(histograms, self._bins, features, self._config)
+            splits = find_splits(histograms, self._bins, features, self._config, self._pool)
+            tree = tree.grown(splits, self._bins)
             if tree.size == known or depth == self._config.max_depth:
                 break
-            parents = np.flatnonzero(tree.left[known - len(histograms) : known] >= 0)
-            histograms = self._children(tree, output, [histograms[node] for node in parents])
+            parents = [histograms[node] for node in np.flatnonzero(splits.feature >= 0)]
+            histograms = self._children(tree, output, parents)
         return tree
 
     def _children(self, tree: Tree, output: int, parents: list[Array]) -> Array:
@@ -123,7 +131,11 @@ class Trainer:
         smaller = np.arange(0, len(counts), 2) + (counts[1::2] < counts[0::2])
         built = self._training.total(Shard.histograms, output, first + smaller)
         children = aligned((len(counts), *built.shape[1:]), built.dtype)
-        for child, histogram, parent in zip(smaller, built, parents, strict=True):
-            children[child] = histogram
-            np.subtract(parent, histogram, out=children[child ^ 1])
+
+        def derive(some: slice) -> None:
+            for child, own, parent in zip(smaller[some], built[some], parents[some], strict=True):
+                children[child] = own
+                np.subtract(parent, own, out=children[child ^ 1])
+
+        self._pool.over_nodes(derive, built)
         return children

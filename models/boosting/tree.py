@@ -6,8 +6,7 @@ import numpy as np
 
 from scorebeam.models.boosting.binning import Bins
 from scorebeam.models.boosting.config import LearnerConfig
-from scorebeam.models.boosting.splitting import find_splits
-from scorebeam.models.errors import DataError
+from scorebeam.models.boosting.splitting import Splits
 from scorebeam.models.trees.forest import Array
 
 
@@ -49,16 +48,12 @@ class Tree(NamedTuple):
     def joined(self, other: "Tree") -> "Tree":
         return Tree(*map(np.concatenate, zip(self, other, strict=True)))
 
-    def grown(
-        self, histograms: Array, bins: Bins, features: Array, config: LearnerConfig
-    ) -> "Tree":
-        """Splits the nodes of the last layer, whose histograms these are, where that gains."""
-        require_finite(histograms[:, :, : bins.starts[1]])
-        splits = find_splits(histograms, bins, features, config)
+    def grown(self, splits: Splits, bins: Bins) -> "Tree":
+        """With a new layer under those nodes of the last one that have a split."""
         chosen = np.flatnonzero(splits.feature >= 0)
         sums = splits.sums[chosen]
         tree = self.joined(Tree.of_leaves(sums.reshape(-1, *self.sums.shape[1:]), bins))
-        parents = self.size - len(histograms) + chosen
+        parents = self.size - len(splits.feature) + chosen
         tree.left[parents] = np.arange(self.size, tree.size, 2)
         tree.feature[parents] = splits.feature[chosen]
         tree.threshold[parents] = splits.threshold[chosen]
@@ -74,10 +69,3 @@ class Tree(NamedTuple):
         step = np.divide(pull, curvature, out=np.zeros_like(pull), where=curvature > 0)
         values: Array = (config.learning_rate * step).astype(np.float32)
         return values
-
-
-def require_finite(sums: Array) -> None:
-    if not np.isfinite(sums).all():
-        raise DataError(
-            "The gradients are not finite. Look for labels or weights that are NaN or huge."
-        )

@@ -1,13 +1,16 @@
 """A team on Dask. Each worker reads its own files and keeps their rows, as an actor."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from scorebeam.models.boosting.team import Work
 from scorebeam.models.errors import RequestError, ScorebeamError, import_extra
 from scorebeam.pipeline.training.inputs import Input
 from scorebeam.pipeline.training.reading import Reader
+
+_SECONDS_BETWEEN_CHECKS = 5
 
 
 @contextlib.contextmanager
@@ -29,27 +32,44 @@ class Cluster:
     def __init__(self, client: Any, rows: Input, reader: Reader) -> None:
         workers = sorted(client.nthreads().items())
         runs = rows.parts(reader.columns.types, len(workers))
-        loading = [
-            client.submit(reader.load, run, threads, workers=[address], actor=True, pure=False)
+        submit = partial(client.submit, actor=True, pure=False, allow_other_workers=True)
+        self._held = [
+            submit(reader.load, run, threads, workers=[address])
             for run, (address, threads) in zip(runs, workers, strict=False)
         ]
-        self._actors = [future.result() for future in loading]
-        self.rows = 0
-        for actor in self._actors:
-            [self.rows] = _results([actor.number_rows_from(self.rows)])
+        with _noticing_loss():
+            self._actors = [future.result() for future in self._held]
+            self.rows = 0
+            for actor in self._actors:
+                self.rows = self._wait(actor.number_rows_from(self.rows))
 
     def gather(self, work: Work, *arguments: Any) -> list[Any]:
-        answers = _results([actor.gather(work, *arguments) for actor in self._actors])
-        return [result for results in answers for result in results]
+        return [result for results in self._ask("gather", work, *arguments) for result in results]
 
     def total(self, work: Work, *arguments: Any) -> Any:
-        return sum(_results([actor.total(work, *arguments) for actor in self._actors]))
+        return sum(self._ask("total", work, *arguments))
+
+    def _ask(self, method: str, *arguments: Any) -> list[Any]:
+        with _noticing_loss():
+            calls = [getattr(actor, method)(*arguments) for actor in self._actors]
+            return [self._wait(call) for call in calls]
+
+    def _wait(self, call: Any) -> Any:
+        """A call to a worker that has died may never be answered."""
+        while all(future.status == "finished" for future in self._held):
+            with contextlib.suppress(TimeoutError):
+                return call.result(timeout=_SECONDS_BETWEEN_CHECKS)
+        raise ConnectionError("it left the cluster")
 
 
-def _results(calls: Sequence[Any]) -> list[Any]:
+@contextlib.contextmanager
+def _noticing_loss() -> Iterator[None]:
+    from distributed import KilledWorker
+
     try:
-        return [call.result() for call in calls]
-    except OSError as error:
+        yield
+    except (KilledWorker, OSError, RuntimeError) as error:
         raise ScorebeamError(
-            f"A Dask worker was lost, and its rows with it ({error}). Train again."
+            f"A Dask worker was lost, and its rows with it ({error}).\n"
+            "See its log, since it may have run out of memory, and train again."
         ) from error

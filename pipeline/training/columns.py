@@ -14,7 +14,7 @@ from scorebeam.models.conversion import convert
 from scorebeam.models.errors import RequestError, listed, nearest
 from scorebeam.models.feature import is_bytes, is_list, is_number, is_text, item_type
 from scorebeam.pipeline.options import flag
-from scorebeam.pipeline.training.inputs import Input, named_columns
+from scorebeam.pipeline.training.inputs import Input, named_columns, no_rows
 from scorebeam.pipeline.training.settings import TrainSettings
 from scorebeam.transforms.source import SOURCE_COLUMNS
 
@@ -125,6 +125,8 @@ def _first_values(rows: Input, names: list[str]) -> dict[str, pa.Array]:
         seen += batch.num_rows
         if seen >= _PREVIEWED_ROWS and not waiting:
             break
+    if names and not seen:
+        raise no_rows(rows)
     return {name: pa.concat_arrays(pieces[name] or [pa.nulls(0, pa.string())]) for name in names}
 
 

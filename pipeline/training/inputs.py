@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 import pyarrow as pa
 
-from scorebeam.models.errors import RequestError
+from scorebeam.models.errors import DataError, RequestError
 from scorebeam.models.feature import Feature
 from scorebeam.pipeline.checks import read_options
 from scorebeam.pipeline.training.settings import ColumnSettings
@@ -45,7 +45,7 @@ class Files:
         self._options = read_options(settings)
         self.files = find_inputs(paths, self._options).files
         if not self.files:
-            raise RequestError(f"{self.name} holds no rows. Check the path, or wait for the input.")
+            raise no_rows(self)
         self.is_untyped = any(file.format == "csv" for file in self.files)
         # A CSV file's header is the row that has the names we expect.
         expected = dict.fromkeys(named_columns(settings), pa.string())
@@ -107,6 +107,10 @@ def named_columns(settings: ColumnSettings) -> dict[str, str]:
     single = {"label": [settings.label], "weight": [settings.weight] if settings.weight else []}
     lists = settings.model_dump(include={"key", "features", "ignore", "categorical"})
     return {name: setting for setting, names in (lists | single).items() for name in names}
+
+
+def no_rows(rows: Input) -> DataError:
+    return DataError(f"{rows.name} holds no rows. Check it, or wait for the input.")
 
 
 def _needs(types: Mapping[str, pa.DataType]) -> Needs:

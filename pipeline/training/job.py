@@ -10,11 +10,11 @@ from scorebeam.models import storage
 from scorebeam.models.boosting.team import Team
 from scorebeam.models.boosting.to_xgboost import to_json
 from scorebeam.models.boosting.trainer import Ensemble, Trainer
-from scorebeam.models.errors import DataError, RequestError
+from scorebeam.models.errors import RequestError
 from scorebeam.models.model import usable_cores
 from scorebeam.pipeline.training.cluster import Cluster, connected
 from scorebeam.pipeline.training.columns import choose_columns, require_column
-from scorebeam.pipeline.training.inputs import Files, Input, Table
+from scorebeam.pipeline.training.inputs import Files, Input, Table, no_rows
 from scorebeam.pipeline.training.reading import Reader
 from scorebeam.pipeline.training.settings import TrainSettings
 from scorebeam.pipeline.training.task import define_task
@@ -36,12 +36,13 @@ def run_training(
             require_column(held_out, name, "Give --validation the same columns as --input.")
     _check_writable(output)
 
-    with _loader(settings) as load:
+    threads = settings.workers or usable_cores()
+    with _loader(settings.scheduler, threads) as load:
         training = _some_rows(load, rows, Reader(columns))
         task, notes = define_task(training, columns, settings)
         reader = Reader(columns, task.vocabularies.get(task.label))
         validation = _some_rows(load, held_out, reader) if held_out else None
-        trainer = Trainer(task, settings.learner_config(), training, validation)
+        trainer = Trainer(task, settings.learner_config(), training, validation, threads)
         ensemble = trainer.train(settings.num_trees, settings.early_stopping, report)
         training_loss = trainer.loss_on(training)
     storage.write_bytes(output, to_json(ensemble))
@@ -91,12 +92,12 @@ def _check_writable(output: str) -> None:
 
 
 @contextlib.contextmanager
-def _loader(settings: TrainSettings) -> Iterator[Load]:
-    if settings.scheduler:
-        with connected(settings.scheduler) as client:
+def _loader(scheduler: str | None, threads: int) -> Iterator[Load]:
+    if scheduler:
+        with connected(scheduler) as client:
             yield partial(Cluster, client)
     else:
-        yield partial(_load_here, settings.workers or usable_cores())
+        yield partial(_load_here, threads)
 
 
 def _load_here(threads: int, rows: Input, reader: Reader) -> Team:
@@ -107,7 +108,7 @@ def _load_here(threads: int, rows: Input, reader: Reader) -> Team:
 def _some_rows(load: Load, rows: Input, reader: Reader) -> Team:
     team = load(rows, reader)
     if not team.rows:
-        raise DataError(f"{rows.name} holds no rows. Check it, or wait for the input.")
+        raise no_rows(rows)
     return team
 
 
