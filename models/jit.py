@@ -1,10 +1,14 @@
 """The one way this project compiles with Numba."""
 
 import contextlib
+import functools
+import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
+from numba.extending import is_jitted
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -14,4 +18,16 @@ def compiled(function: Function) -> Function:
     dispatcher = numba.njit(nogil=True, error_model="numpy")(function)
     with contextlib.suppress(RuntimeError):  # No writable cache folder: compile in each process.
         dispatcher.enable_caching()
+        # Numba watches only the function's own file, but its code holds that of all it calls.
+        dispatcher._cache._cache_file._source_stamp = _stamp(function.__module__)
     return cast(Function, dispatcher)
+
+
+@functools.cache
+def _stamp(module: str) -> list[tuple[str, int, int]]:
+    """Changes with any file in the module's folder, or in that of a kernel which it imports."""
+    imported = vars(sys.modules[module]).values()
+    homes = {module, *(value.__module__ for value in imported if is_jitted(value))}
+    folders = {Path(str(sys.modules[home].__file__)).parent for home in homes}
+    files = sorted(file for folder in folders for file in folder.glob("*.py"))
+    return [(file.name, file.stat().st_mtime_ns, file.stat().st_size) for file in files]
