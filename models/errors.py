@@ -2,7 +2,8 @@
 
 import difflib
 import importlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from types import MappingProxyType
 from typing import Any
 
 
@@ -10,6 +11,8 @@ class ScorebeamError(Exception):
     """Shown as its message alone, with no traceback."""
 
     exit_code = 1
+    summary: Mapping[str, Any] = MappingProxyType({})
+    """More for `--json` to print."""
 
 
 class RequestError(ScorebeamError, ValueError):

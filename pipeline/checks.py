@@ -24,11 +24,16 @@ _MAX_SAMPLES = 20
 
 
 def read_options(settings: InputSettings) -> ReadOptions:
+    if unknown := [text for text in settings.column_type.values() if parse_type(text) is None]:
+        raise RequestError(
+            f'--column-type cannot be "{unknown[0]}". Use string, binary, bool, int32, int64, '
+            "float32 or float64, or a list such as list<string>."
+        )
     return ReadOptions(
         format=settings.input_format,
         encoding=settings.encoding,
         decimal=settings.decimal,
-        column_types={name: _parse_type(text) for name, text in settings.column_type.items()},
+        column_types={name: parse_type(text) for name, text in settings.column_type.items()},
         binary=tuple(settings.binary),
         split_bytes=settings.split_bytes,
     )
@@ -76,13 +81,11 @@ def score_samples(source: Source, scorer: Scorer, settings: JobSettings) -> pa.S
     return scored.schema.remove_metadata()
 
 
-def _parse_type(text: str) -> pa.DataType:
+def parse_type(text: str) -> pa.DataType | None:
+    """A number, text or bytes type, or a list of one."""
     inner = re.fullmatch(r"list<(?:\w+: )?(.+)>", text)
     with contextlib.suppress(ValueError):
         item = pa.type_for_alias(inner[1] if inner else text)
         if is_number(item) or is_text(item) or is_bytes(item):
             return pa.list_(item) if inner else item
-    raise RequestError(
-        f'--column-type cannot be "{text}". Use string, binary, bool, int32, int64, float32 or '
-        "float64, or a list such as list<string>."
-    )
+    return None

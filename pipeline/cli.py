@@ -15,8 +15,10 @@ from typing import Any, NamedTuple
 
 from scorebeam.models.errors import RequestError, ScorebeamError
 from scorebeam.pipeline.commands.display import say
+from scorebeam.pipeline.config import load_settings
 from scorebeam.pipeline.options import Option, Settings, flag, split_names
 from scorebeam.pipeline.settings import InspectSettings, RejoinSettings, ScoreSettings
+from scorebeam.pipeline.training.settings import TrainSettings
 
 
 class Command(NamedTuple):
@@ -29,6 +31,7 @@ class Command(NamedTuple):
 COMMANDS = [
     Command(ScoreSettings, "jobs:score", "score rows with one or more models"),
     Command(RejoinSettings, "jobs:rejoin", "join predictions to their inputs by key"),
+    Command(TrainSettings, "train:train", "train boosted trees"),
     Command(InspectSettings, "inspect:inspect", "describe a model or an output folder"),
 ]
 _TOPICS = ["required", "results", "model", "input", "running"]
@@ -59,13 +62,18 @@ def run(arguments: Sequence[str]) -> int:
     try:
         if others and "beam_options" not in command.settings.model_fields:
             raise RequestError(f"There is no option {others[0]}. See --help.")
-        settings = command.settings.parse(values | ({"beam_options": others} if others else {}))
+        settings = load_settings(command.settings, values | {"beam_options": others or None})
         pkgutil.resolve_name(f"scorebeam.pipeline.commands.{command.function}")(settings, as_json)
     except (ScorebeamError, OSError) as error:
         code: int = getattr(error, "exit_code", 1)
         say(f"scorebeam: {error}")
         if as_json:
-            print(json.dumps({"status": "failed", "exit_code": code, "error": str(error)}))
+            print(
+                json.dumps(
+                    dict(getattr(error, "summary", {}))
+                    | {"status": "failed", "exit_code": code, "error": str(error)}
+                )
+            )
         return code
     return 0
 
@@ -96,6 +104,9 @@ def _parser() -> argparse.ArgumentParser:
             ]
             how = _how_to_take(fields[name].annotation, option)
             group.add_argument(name if option.positional else flag(name), help=option.help, **how)
+        sub.add_argument(
+            "--config", metavar="job.toml", help="a file of options, which flags override"
+        )
         sub.add_argument("--json", action="store_true", help="print a summary for machines")
         sub.add_argument("--verbose", action="store_true", help="show the libraries' logs")
     return parser
@@ -112,7 +123,7 @@ def _usage(settings: type[Settings]) -> str:
 
 def _how_to_take(annotation: Any, option: Option) -> dict[str, Any]:
     if annotation is bool:
-        return {"action": "store_true", "default": None}
+        return {"action": argparse.BooleanOptionalAction}
     if option.many:
         return {"metavar": option.metavar, "action": "extend", "nargs": "+"}
     if annotation == list[str]:
@@ -126,6 +137,7 @@ def _how_to_take(annotation: Any, option: Option) -> dict[str, Any]:
 def _stop(number: int, frame: object) -> None:
     """Leaves at once. Every file is written whole or not at all, so there is nothing to undo."""
     show_cursor = "\x1b[?25h" if sys.stderr.isatty() else ""
-    message = "Stopped. Finished work is kept: run the same command again to resume."
+    resume = " Finished work is kept: run the same command again to resume."
+    message = "Stopped." + resume * (sys.argv[1:2] in (["score"], ["rejoin"]))
     os.write(2, f"{show_cursor}\n{message}\n".encode())
     os._exit(128 + number)

@@ -6,7 +6,7 @@ import json
 import os
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Self
 
@@ -24,6 +24,10 @@ class Option:
     many: bool = False
     """One flag takes several values, such as those that a shell's glob gives."""
     positional: bool = False
+
+    @property
+    def is_path(self) -> bool:
+        return bool(self.metavar and self.metavar.endswith(("PATH", "DIR", "MODEL.json")))
 
 
 def _as_paths(value: Any) -> Any:
@@ -59,7 +63,7 @@ def _as_models(value: Any) -> Any:
     return models
 
 
-def _as_flags(value: Any) -> Any:
+def as_flags(value: Any) -> Any:
     if not isinstance(value, Mapping):
         return shlex.split(value) if isinstance(value, str) else value
     return [
@@ -91,7 +95,7 @@ Paths = Annotated[list[str], BeforeValidator(_as_paths), Field(min_length=1)]
 Names = Annotated[list[str], BeforeValidator(split_names)]
 Pairs = Annotated[dict[str, str], BeforeValidator(_as_pairs)]
 Models = Annotated[dict[str, str], BeforeValidator(_as_models)]
-Flags = Annotated[list[str], BeforeValidator(_as_flags)]
+Flags = Annotated[list[str], BeforeValidator(as_flags)]
 Allowance = Annotated[str, BeforeValidator(_as_allowance)]
 Categories = Annotated[dict[str, list[str | int]], BeforeValidator(_from_json_file)]
 
@@ -126,6 +130,18 @@ class Settings(BaseModel):
         """Defaults are left out, so that a new option does not change the identity of old jobs."""
         names = {name for name, option in self.options().items() if option.shapes_rows}
         return self.model_dump(include=names, exclude_defaults=True)
+
+    def map_paths(self, change: Callable[[str], str], only: Container[str] | None = None) -> Self:
+        def changed(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {name: change(path) for name, path in value.items()}
+            return list(map(change, value)) if isinstance(value, list) else value and change(value)
+
+        options = self.options().items()
+        names = [
+            name for name, option in options if option.is_path and (only is None or name in only)
+        ]
+        return self.model_copy(update={name: changed(getattr(self, name)) for name in names})
 
     @classmethod
     def _explain(cls, problem: Any) -> str:

@@ -9,7 +9,8 @@ import pyarrow as pa
 
 from scorebeam.models import storage
 from scorebeam.models.errors import RequestError
-from scorebeam.pipeline.checks import list_inputs, read_options
+from scorebeam.models.feature import is_number
+from scorebeam.pipeline.checks import list_inputs, parse_type, read_options
 from scorebeam.pipeline.job import Job, Plan
 from scorebeam.pipeline.settings import RejoinSettings
 from scorebeam.transforms.folder import Manifest, OutputFolder
@@ -107,14 +108,23 @@ class RejoinJob(Job):
         whole = Source.survey(self._predictions, Needs(key=key, forward_all=True), options)
         if not all(manifest and "forwarded" in manifest for manifest in self._manifests):
             return whole
-        shared = set(rows.carried.names) - set(key)
+        shared, written = set(rows.carried.names) - set(key), dict[str, str]()
         for manifest in filter(None, self._manifests):
-            made = manifest["columns"].keys() - {*manifest["key"], *manifest["forwarded"]}
-            if clashes := made & shared:
-                raise clash(min(clashes))
+            carried = {*manifest["key"], *manifest["forwarded"]}
+            written |= {name: t for name, t in manifest["columns"].items() if name not in carried}
+        if clashes := written.keys() & shared:
+            raise clash(min(clashes))
         from_paths = {name for file in self._predictions for name in partition_columns(file.path)}
-        own = tuple(name for name in whole.carried.names if name not in shared | from_paths)
-        return Source.survey(self._predictions, Needs(key=key, forward=own), options)
+        offered = [name for name in whole.carried.names if name not in shared | from_paths]
+        own = [
+            *(name for name in offered if name not in written),
+            *(name for name in written if name in offered),
+        ]
+        # Text formats lose the outputs' types, which the manifest still has.
+        types = {name: parse_type(text) for name, text in written.items()}
+        numbers = {name: type_ for name, type_ in types.items() if type_ and is_number(type_)}
+        options = replace(options, column_types=numbers | dict(options.column_types))
+        return Source.survey(self._predictions, Needs(key=key, forward=tuple(own)), options)
 
 
 def _scored(path: str) -> Manifest | None:

@@ -2,7 +2,6 @@
 
 import argparse
 import logging
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -32,8 +31,8 @@ class Runner:
         build(pipeline)
         try:
             pipeline.run().wait_until_finish()
-        except ScorebeamError as error:
-            raise type(error)(re.sub(r" \[while running '.*'\]$", "", str(error))) from error
+        except Exception as error:
+            raise _original(error) from None
 
 
 def choose_runner(settings: RunnerSettings) -> Runner:
@@ -45,6 +44,12 @@ def choose_runner(settings: RunnerSettings) -> Runner:
         workers = f"--direct_num_workers={settings.workers or usable_cores()}"
         name = "apache_beam.runners.portability.fn_api_runner.FnApiRunner"
         return Runner(name, [workers, *settings.beam_options])
+    from apache_beam.runners import create_runner
+
+    try:
+        create_runner(settings.runner)
+    except (ImportError, ValueError) as error:
+        raise RequestError(f"--runner cannot be {settings.runner}: {error}") from None
     return Runner(settings.runner, settings.beam_options)
 
 
@@ -67,6 +72,13 @@ def _refuse_unknown(settings: RunnerSettings) -> None:
         close = nearest(name, known) if name.startswith("-") else None
         hint = f"Did you mean {close}?" if close else "See --help."
         raise RequestError(f"There is no option {name}. {hint}")
+
+
+def _original(error: BaseException) -> BaseException:
+    """Beam raises a copy of a step's error with the step's name added, or else a RuntimeError."""
+    if "[while running" in str(error) and isinstance(error.__context__, ScorebeamError | OSError):
+        return error.__context__
+    return error
 
 
 def _not_about_threads(record: logging.LogRecord) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
+from posixpath import dirname
 from typing import Any
 
 from scorebeam.models import storage
@@ -11,7 +12,7 @@ from scorebeam.pipeline.checks import list_inputs, model_options, read_options, 
 from scorebeam.pipeline.job import STARTED, Job, Plan
 from scorebeam.pipeline.settings import ScoreSettings
 from scorebeam.transforms.folder import OutputFolder
-from scorebeam.transforms.model_spec import pin_models
+from scorebeam.transforms.model_spec import ModelSpec, pin_models
 from scorebeam.transforms.scorer import Scorer
 from scorebeam.transforms.source import SOURCE_COLUMNS, Source
 from scorebeam.transforms.splits import group_files
@@ -24,10 +25,7 @@ class ScoreJob(Job):
         self.settings, self.folder = settings, folder
         self.inputs, self.skipped = list_inputs(settings)
         asked = {name: storage.absolute(path) for name, path in settings.model.items()}
-        earlier = (folder.read_json(STARTED) or {}).get("pins", {})
-        kept = {path: pin for path, pin in earlier.items() if storage.exists(pin)}
-        paths = {name: kept.get(path, path) for name, path in asked.items()}
-        self._models = pin_models(paths, model_options(settings))
+        self._models = self._pin(asked)
         self.pins = {asked[spec.name]: spec.path for spec in self._models}
         # A lone model's name is in no column, so renaming its file does not make another job.
         self.recipe = [(spec.name * (len(asked) > 1), spec.sha256) for spec in self._models]
@@ -59,6 +57,18 @@ class ScoreJob(Job):
             },
             build=build,
         )
+
+    def _pin(self, asked: dict[str, str]) -> tuple[ModelSpec, ...]:
+        """Unfinished work keeps the exports that it began with, and so does a finished day."""
+        started = (self.folder.read_json(STARTED) or {}).get("pins", {})
+        pins = {path: pin for path, pin in started.items() if storage.exists(pin)}
+        finished = self.settings.date and not self.settings.overwrite and self.folder.manifest()
+        used = {model["path"]: model["sha256"] for model in (finished or {}).get("models", [])}
+        # The hash stands in for an export that has been cleared away since.
+        hashes = {pin: sha256 for pin, sha256 in used.items() if dirname(pin) in asked.values()}
+        pins |= {dirname(pin): pin for pin in hashes}
+        paths = {name: pins.get(path, path) for name, path in asked.items()}
+        return pin_models(paths, model_options(self.settings), hashes)
 
     def _scorer(self) -> Scorer:
         settings = self.settings

@@ -7,7 +7,7 @@ import codecs
 from fractions import Fraction
 from typing import Annotated, Literal
 
-from pydantic import Field, field_validator
+from pydantic import BeforeValidator, Field, field_validator
 
 from scorebeam.pipeline.options import (
     Allowance,
@@ -148,6 +148,11 @@ class JobSettings(RunnerSettings, InputSettings):
     require_marker: Annotated[
         str | None, Option("a file that each input's folder must hold", "NAME")
     ] = None
+    date: Annotated[
+        str | None,
+        BeforeValidator(str),
+        Option("fills {date} in paths: a day, today or yesterday in UTC, or FIRST..LAST", "DAY"),
+    ] = None
     overwrite: Annotated[bool, Option("replace another job's result")] = False
     dry_run: Annotated[bool, Option("check everything and print the plan; write nothing")] = False
 
@@ -164,6 +169,12 @@ class ScoreSettings(JobSettings, ModelSettings):
         Names, Option("columns to pass along untouched, or all", "a,b", shapes_rows=True)
     ] = []
     outputs: Annotated[Names, Option("the model's outputs to write", "a,b", shapes_rows=True)] = []
+    baseline: Annotated[
+        Path | None, Option("an earlier output folder to measure drift from", "DIR")
+    ] = None
+    max_drift: Annotated[
+        float | None, Field(gt=0), Option("fail if a column's stability index passes this", "X")
+    ] = None
 
 
 class RejoinSettings(JobSettings):

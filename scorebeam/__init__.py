@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from scorebeam.models.errors import DataError, LockedError, RequestError, ScorebeamError
     from scorebeam.models.loading import load_model
     from scorebeam.pipeline.api import rejoin, score
+    from scorebeam.pipeline.training.api import train
 
 __all__ = [
     "DataError",
@@ -16,6 +17,7 @@ __all__ = [
     "load_model",
     "rejoin",
     "score",
+    "train",
 ]
 
 _HOMES = {
@@ -26,6 +28,7 @@ _HOMES = {
     "load_model": "models.loading",
     "rejoin": "pipeline.api",
     "score": "pipeline.api",
+    "train": "pipeline.training.api",
 }
 
 

@@ -1,6 +1,5 @@
 """Names one version of a model in a form that travels, and loads it once in each process."""
 
-import os
 import threading
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -25,14 +24,6 @@ class ModelSpec:
     sha256: str
     options: Mapping[str, Any]
 
-    @classmethod
-    def pin(
-        cls, name: str, path: str | os.PathLike[str], options: Mapping[str, Any]
-    ) -> "ModelSpec":
-        """Settles which export is meant, so that a newer one cannot change a run midway."""
-        version = newest_version(path)
-        return cls(name, version, content_hash(version), dict(options))
-
     def load(self) -> Model:
         identity = digest(self.sha256, self.options)
         with _loading:
@@ -53,8 +44,14 @@ class ModelSpec:
         return replace(self, path=copy_model(self.path, f"{folder}/scorebeam-models/{self.sha256}"))
 
 
-def pin_models(paths: Mapping[str, str], options: Mapping[str, Any]) -> tuple[ModelSpec, ...]:
-    """All share the options, except that `outputs` may name a model, as in trees/leaves."""
+def pin_models(
+    paths: Mapping[str, str], options: Mapping[str, Any], hashes: Mapping[str, str] | None = None
+) -> tuple[ModelSpec, ...]:
+    """Settles which exports are meant, so that a newer one cannot change a run midway.
+
+    All share the options, except that `outputs` may name a model, as in trees/leaves. A path in
+    `hashes` is taken as it is.
+    """
     specs = []
     for name, path in paths.items():
         own = dict(options)
@@ -62,5 +59,7 @@ def pin_models(paths: Mapping[str, str], options: Mapping[str, Any]) -> tuple[Mo
             others = tuple(f"{other}/" for other in paths if other != name)
             mine = (output for output in own["outputs"] if not output.startswith(others))
             own["outputs"] = [output.removeprefix(f"{name}/") for output in mine]
-        specs.append(ModelSpec.pin(name, path, own))
+        known = (hashes or {}).get(path)
+        version = path if known else newest_version(path)
+        specs.append(ModelSpec(name, version, known or content_hash(version), own))
     return tuple(specs)

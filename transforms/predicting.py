@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from scorebeam.models.binding import bind_features
-from scorebeam.models.errors import DataError
+from scorebeam.models.errors import DataError, RequestError
 from scorebeam.models.model import as_batch
 from scorebeam.models.scoring import BadRow, good_rows
 from scorebeam.transforms.formats.base import ReadOptions, table_of
@@ -27,8 +27,11 @@ def predict_batch(
     """A bad row raises, unless it may stay with its error or go to the ledger's rejects."""
     ledger = Ledger.of(batch)
     carried = scorer.carried_names(batch.schema.names)
-    with ledger.tally.timing("predict"):
-        outputs, bad_rows, unseen = scorer.score(batch, ledger.bad_rows)
+    try:
+        with ledger.tally.timing("predict"):
+            outputs, bad_rows, unseen = scorer.score(batch, ledger.bad_rows)
+    except RequestError as error:
+        raise RequestError(f"{ledger.spans[0].file}: {error}" if ledger.spans else error) from None
     ledger.tally.unseen_categories += unseen
     columns = {name: batch[name] for name in carried}
     made = {name: outputs[name] for name in scorer.output_names(carried)}

@@ -5,8 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 from scorebeam.models import storage
+from scorebeam.models.errors import ScorebeamError
 from scorebeam.pipeline.commands.display import print_table, printable, say, showing_progress
 from scorebeam.pipeline.commands.inspect import notes_on
+from scorebeam.pipeline.dates import days_failed, each_day, is_range, run_days
 from scorebeam.pipeline.job import Job, Outcome, run_job
 from scorebeam.pipeline.settings import JobSettings, RejoinSettings, ScoreSettings
 
@@ -26,21 +28,59 @@ def rejoin(settings: RejoinSettings, as_json: bool) -> None:
 def _run(
     make_job: Callable[..., Job], settings: JobSettings, as_json: bool, doing: str, did: str
 ) -> None:
-    with showing_progress(doing) as progress:
-        outcome = run_job(make_job, settings, progress)
+    def run_day(day: JobSettings) -> Outcome:
+        with showing_progress(f"{doing} {day.date}" if day.date else doing) as progress:
+            return run_job(make_job, day, progress)
+
+    if is_range(settings):
+        _run_range(settings, run_day, as_json)
+        return
+    [day] = each_day(settings)
+    outcome = run_day(day)
     if as_json:
-        summary = {
-            "status": outcome.status,
-            "exit_code": 0,
-            "output": storage.absolute(settings.output),
-        }
-        print(json.dumps(summary | outcome.manifest))
+        print(json.dumps(_summary(day, outcome) | outcome.manifest))
     elif outcome.status == "planned":
-        _print_plan(outcome.manifest, settings)
+        _print_plan(outcome.manifest, day)
     else:
-        print(_closing_line(outcome, settings.output, did))
+        print(_closing_line(outcome, day.output, did))
         for note in notes_on(outcome.manifest):
             print(printable(note))
+
+
+def _run_range(
+    settings: JobSettings, run_day: Callable[[JobSettings], Outcome], as_json: bool
+) -> None:
+    days, errors = [], {}
+    for day, result in run_days(settings, run_day):
+        days.append({"date": day.date, **_summary(day, result)})
+        say(f"{day.date}: {days[-1].get('error', days[-1]['status'])}")
+        if isinstance(result, ScorebeamError):
+            errors[str(day.date)] = result
+    if not as_json:
+        rows = (
+            (
+                day["date"],
+                day["status"],
+                f"{day['rows_written']:,}" if "rows_written" in day else "",
+                day.get("error", day["output"]).partition("\n")[0],
+            )
+            for day in days
+        )
+        print_table(["Day", "Status", "Rows", "Output or error"], rows)
+    if errors:
+        error = days_failed(errors)
+        error.summary = {"days": days}
+        raise error
+    if as_json:
+        print(json.dumps({"status": "done", "exit_code": 0, "days": days}))
+
+
+def _summary(settings: JobSettings, result: Outcome | ScorebeamError) -> dict[str, Any]:
+    output = {"output": storage.absolute(settings.output)}
+    if isinstance(result, ScorebeamError):
+        return {"status": "failed", "exit_code": result.exit_code, "error": str(result), **output}
+    counts = {name: value for name, value in result.manifest.items() if name.startswith("rows_")}
+    return {"status": result.status, "exit_code": 0, **output, **counts}
 
 
 def _closing_line(outcome: Outcome, output: str, did: str) -> str:

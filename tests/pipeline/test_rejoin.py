@@ -1,0 +1,175 @@
+import json
+
+import duckdb
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import scorebeam
+from tests.support import make_rows, rejects_in, scores_in, trees, write_parquet
+from tests.transforms.files import encode
+
+
+@pytest.fixture
+def rejoin(command, tmp_path, out):
+    def run(inputs, predictions, *options, key="id"):
+        paths = [
+            write_parquet(tmp_path / f"{name}.parquet", pa.table(side))
+            if isinstance(side, dict)
+            else side
+            for name, side in [("inputs", inputs), ("predictions", predictions)]
+        ]
+        return command(
+            "rejoin",
+            "--input",
+            paths[0],
+            "--predictions",
+            paths[1],
+            "--key",
+            key,
+            "--output",
+            out,
+            *options,
+        )
+
+    return run
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_any_order_and_sharding_joins_as_duckdb_does(rejoin, tmp_path, out, seed):
+    rng = np.random.default_rng(seed)
+    keys = pa.table({"a": np.arange(300) // 20 - 5, "b": [f"k:{n % 20}" for n in range(300)]})
+    inputs = keys.take(rng.integers(0, 280, 500)).append_column("n", [np.arange(500)])
+    predictions = keys.append_column("p", [rng.random((300, 2)).tolist()]).take(
+        rng.permutation(300)[:270]
+    )
+    for name, table in [("in", inputs), ("scores", predictions)]:
+        for index, shard in enumerate(np.array_split(np.arange(len(table)), rng.integers(1, 6))):
+            write_parquet(
+                tmp_path / f"{name}/{index}.parquet", table.take(shard), row_group_size=50
+            )
+    key = "a,b"
+    run = rejoin(
+        tmp_path / "in", tmp_path / "scores", "--allow-unmatched", "--split-bytes", 900, key=key
+    )
+    assert run.code == 0, run.err
+    expected = duckdb.sql("select * from inputs left join predictions using (a, b) order by n")
+    found = pq.read_table(out).sort_by("n")
+    assert found.column_names == ["a", "b", "n", "p"]
+    assert [tuple(row.values()) for row in found.to_pylist()] == expected.fetchall()
+    manifest = json.loads((out / "_manifest.json").read_text())
+    assert len(manifest["parts"]) > 2
+    assert manifest["counts"]["unmatched_inputs"] == found["p"].null_count
+    unused = duckdb.sql("select * from predictions anti join inputs using (a, b)")
+    assert manifest["counts"]["unmatched_predictions"] == len(unused)
+
+
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [
+        (pa.int32(), pa.int64()),
+        (pa.string(), pa.binary()),
+        (pa.string(), pa.int64()),
+        (pa.uint64(), pa.int16()),
+        (pa.float64(), pa.large_string()),
+    ],
+)
+def test_keys_of_different_types_meet(rejoin, out, left, right):
+    numbers = pa.array(range(0 if left == pa.uint64() else -50, 150))
+    as_type = lambda t: (numbers.cast(pa.string()) if t == pa.binary() else numbers).cast(t)  # noqa: E731
+    run = rejoin(
+        {"id": as_type(left), "n": numbers},
+        {"id": as_type(right), "p": numbers},
+        "--split-bytes",
+        500,
+    )
+    found = pq.read_table(out)
+    assert (run.code, found["id"].type, found.num_rows) == (0, left, len(numbers))
+    assert found["n"] == found["p"]
+
+
+def test_keys_that_only_look_alike_stay_apart(rejoin):
+    run = rejoin({"id": ["007"]}, {"id": [7], "p": [1]})
+    assert (run.code, '1 input rows have no prediction, such as "007"' in run.err) == (3, True)
+    assert (
+        rejoin({"a": ["x"], "b": [":y"]}, {"a": ["x:"], "b": ["y"], "p": [1]}, key="a,b").code == 3
+    )
+    assert "cannot be matched exactly" in rejoin({"id": [2.0**53]}, {"id": [1], "p": [1]}).err
+
+
+def test_every_mismatch_is_counted_with_examples(rejoin, out):
+    inputs = {"id": ["a", "a", "lonely", None], "n": [1, 2, 3, 4]}
+    run = rejoin(inputs, {"id": ["a", "extra", None], "p": [0.1, 0.2, 0.3]})
+    assert run.code == 3
+    assert run.err.splitlines()[1:5] == [
+        '  1 input rows have a null key, such as {"id": null, "n": 4}',
+        '  1 predictions have a null key, such as {"id": null, "p": 0.3}',
+        '  1 input rows have no prediction, such as "lonely"',
+        '  1 predictions have no input row, such as "extra"',
+    ]
+    assert not (out / "_SUCCESS").exists()
+    allowed = rejoin(
+        out.parent / "inputs.parquet", out.parent / "predictions.parquet", "--allow-unmatched"
+    )
+    assert (allowed.code, "4 were kept" in allowed.out, "lonely" in allowed.out) == (0, True, True)
+    assert pq.read_table(out).sort_by("n")["p"].to_pylist() == [0.1, 0.1, None, None]
+
+
+def test_a_duplicate_prediction_fails_even_when_unmatched_rows_are_allowed(rejoin):
+    run = rejoin({"id": [1, 2]}, {"id": [1, 2, 2], "p": [1, 2, 3]}, "--allow-unmatched")
+    assert (run.code, "1 predictions repeat an earlier prediction's key, such as 2" in run.err) == (
+        3,
+        True,
+    )
+
+
+def test_a_shared_column_appears_once_if_it_agrees_and_is_refused_if_not(rejoin, out):
+    inputs = {"id": [1, 2, 3], "age": ["1.50", "", "3"]}
+    clashing = rejoin(inputs, {"id": [1, 2, 3], "age": [1.5, None, 4.0], "p": [1, 2, 3]})
+    assert (clashing.code, 'both have a column "age"' in clashing.err) == (2, True)
+    assert rejoin(inputs, {"id": [1, 2, 3], "age": [1.5, None, 3.0], "p": [1, 2, 3]}).code == 0
+    assert pq.read_table(out).sort_by("id").to_pydict() == inputs | {"p": [1, 2, 3]}
+
+
+@pytest.mark.parametrize("format", ["parquet", "csv", "jsonl", "avro", "tfrecord"])
+def test_scores_in_any_format_rejoin_their_csv(rejoin, tmp_path, out, format):
+    rows, path, scores = make_rows(50), tmp_path / "rows.csv", tmp_path / "day=1/scores"
+    path.write_bytes(encode(rows, "csv"))
+    scorebeam.score(
+        model=trees().path, input=path, output=scores, key="id", forward="age", format=format
+    )
+    assert rejoin(path, scores).code == 0
+    found = pq.read_table(out)
+    assert found.column_names == [*rows.column_names, "prediction", "predicted_class"]
+    assert found["prediction"].type in (pa.float32(), pa.float64())
+    assert scores_in(out) == pytest.approx(trees().expected(rows), abs=1e-6)
+
+
+def test_rows_without_a_key_rejoin_by_their_source_and_unreadable_ones_are_rejected(tmp_path, out):
+    path, scores = tmp_path / "rows.csv", tmp_path / "scores"
+    path.write_text("id,age,income,visits\na,1,2,3\nshort\nb,abc,2,3\n")
+    scorebeam.score(model=trees().path, input=path, output=scores, max_rejects=2)
+    job = {
+        "input": path,
+        "predictions": scores,
+        "output": out,
+        "key": ["source_file", "source_row"],
+        "allow_unmatched": True,
+    }
+    with pytest.raises(scorebeam.DataError, match="row 2: it has 1 fields"):
+        scorebeam.rejoin(**job)
+    manifest = scorebeam.rejoin(**job, max_rejects=1)
+    assert [manifest[f"rows_{fate}"] for fate in ["read", "written", "rejected"]] == [3, 2, 1]
+    assert [reject["row"] for reject in rejects_in(out)] == [2]
+    assert scores_in(out)["b"] is None
+
+
+def test_an_input_column_named_like_a_prediction_is_refused_before_launch(rejoin, tmp_path, out):
+    rows = make_rows(5)
+    path = write_parquet(tmp_path / "rows.parquet", rows.append_column("prediction", rows["age"]))
+    scorebeam.score(model=trees().path, input=path, output=tmp_path / "scores", key="id")
+    assert rejoin(path, tmp_path / "scores").code == 2
+    assert not out.exists()
+    (tmp_path / "scores/_SUCCESS").unlink()
+    assert "does not hold a whole result" in rejoin(path, tmp_path / "scores").err

@@ -1,0 +1,162 @@
+"""The four transforms in a pipeline that someone already has."""
+
+import os
+
+import apache_beam as beam
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from apache_beam.testing.util import assert_that, equal_to
+
+from scorebeam import DataError, RequestError
+from scorebeam.transforms import Predict, ReadBatches, Rejoin, WriteBatches
+from scorebeam.transforms.graph import RecordBatchCoder
+from tests.support import (
+    FIXTURES,
+    local_pipeline,
+    make_rows,
+    scores_in,
+    serialize_example,
+    trees,
+    write_parquet,
+)
+from tests.transforms.files import encode
+
+ROWS = make_rows(40)
+FORMS = {
+    "batches": lambda: [ROWS.to_batches()[0][:15], ROWS[15:]],
+    "dicts": ROWS.to_pylist,
+    "beam rows": lambda: [beam.Row(**row) for row in ROWS.to_pylist()],
+    "examples": lambda: [serialize_example(row) for row in ROWS.to_pylist()],
+}
+
+
+def right():
+    return pytest.approx(trees().expected(ROWS), abs=1e-6)
+
+
+def create(pipeline, elements, label="Create"):
+    return pipeline | label >> beam.Create(elements).with_output_types(object)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_batches_give_batches_and_rows_give_dicts(tmp_path, form):
+    with local_pipeline() as pipeline:
+        scored = create(pipeline, FORMS[form]()) | Predict(trees().path, key="id", forward="visits")
+        scored | WriteBatches(tmp_path)
+        kinds = scored | beam.Map(lambda element: type(element).__name__) | beam.Distinct()
+        assert_that(kinds, equal_to(["RecordBatch" if form == "batches" else "dict"]))
+    assert scores_in(tmp_path) == right()
+    assert pq.read_table(tmp_path).sort_by("id").select([0, 1]) == ROWS.select(["id", "visits"])
+
+
+def test_rows_keep_their_windows():
+    rows = [beam.window.TimestampedValue(row, n * 10) for n, row in enumerate(ROWS[:3].to_pylist())]
+    with local_pipeline() as pipeline:
+        windowed = (
+            create(pipeline, rows)
+            | beam.Map(lambda row: row)
+            | beam.WindowInto(beam.window.FixedWindows(10))
+        )
+        scored = windowed | Predict(trees().path, key="id")
+        starts = scored | beam.Map(lambda row, w=beam.DoFn.WindowParam: (row["id"], int(w.start)))
+        assert_that(starts, equal_to([("c00000", 0), ("c00001", 10), ("c00002", 20)]))
+
+
+def test_examples_go_to_an_export_as_they_are(tmp_path):
+    case = FIXTURES / "tf115_dnn_forwarded"
+    examples = list(map(serialize_example, pq.read_table(case / "input.parquet").to_pylist()))
+    with local_pipeline() as pipeline:
+        create(pipeline, examples) | Predict(case / "model") | WriteBatches(tmp_path)
+    found, expected = (
+        pq.read_table(p).sort_by("customer_id") for p in (tmp_path, case / "expected.parquet")
+    )
+    assert found["customer_id"].to_pylist() == expected["customer_id"].to_pylist()
+    assert found["logits"].to_pylist() == pytest.approx(
+        [x for [x] in expected["logits"].to_pylist()], abs=1e-5
+    )
+
+
+@pytest.mark.parametrize("as_batch", [True, False])
+def test_a_bad_row_raises_unless_there_is_an_error_column(tmp_path, as_batch):
+    rows = [
+        {"id": id, "age": age, "income": 1.0, "visits": 1}
+        for id, age in [("a", "40"), ("b", "forty")]
+    ]
+    elements = [pa.RecordBatch.from_pylist(rows)] if as_batch else rows
+    with pytest.raises(DataError, match='"age" holds "forty"'), local_pipeline() as pipeline:
+        create(pipeline, elements) | Predict(trees().path, key="id")
+    with local_pipeline() as pipeline:
+        (
+            create(pipeline, elements)
+            | Predict(trees().path, key="id", error_column="error")
+            | WriteBatches(tmp_path)
+        )
+    good, bad = pq.read_table(tmp_path).sort_by("id").to_pylist()
+    assert (good["error"], bad["prediction"], "forty" in bad["error"]) == (None, None, True)
+    assert good["prediction"] > 0
+
+
+def test_dicts_without_a_feature_are_refused_not_scored_as_missing():
+    with pytest.raises(RequestError, match='no column "income"'), local_pipeline() as pipeline:
+        create(pipeline, ROWS.rename_columns({"income": "pay"}).to_pylist()) | Predict(trees().path)
+
+
+@pytest.mark.parametrize("told", [True, False])
+def test_read_predict_write_survives_repeated_bundles_and_shuffles(tmp_path, told):
+    (tmp_path / "rows.csv").write_bytes(encode(ROWS, "csv"))
+    predict = Predict(trees().path, key="id")
+    with local_pipeline("--direct_runner_bundle_repeat=1", "--direct_num_workers=2") as pipeline:
+        read = ReadBatches(
+            tmp_path / "rows.csv", needed_by=predict if told else None, split_bytes=200
+        )
+        pipeline | read | beam.Reshuffle() | predict | WriteBatches(tmp_path / "out")
+    assert scores_in(tmp_path / "out") == right()
+    assert pq.read_table(tmp_path / "out")["id"].to_pylist() == ROWS["id"].to_pylist()
+    assert "_staging" not in os.listdir(tmp_path / "out")
+
+
+def test_batches_that_a_user_has_cut_or_copied_are_all_written(tmp_path):
+    path = write_parquet(tmp_path / "rows.parquet", ROWS)
+    with local_pipeline() as pipeline:
+        batches = pipeline | ReadBatches(path, ["id"]) | beam.FlatMap(lambda b: [b, b, b[:5]])
+        batches | WriteBatches(tmp_path / "out")
+    assert pq.read_table(tmp_path / "out").shape == (85, 1)
+    with pytest.raises(RequestError, match="overwrite=True"):
+        WriteBatches(tmp_path / "out")
+    with local_pipeline() as pipeline:
+        pipeline | ReadBatches(path) | WriteBatches(tmp_path / "out", overwrite=True)
+    assert pq.read_table(tmp_path / "out") == ROWS
+
+
+def test_a_malformed_row_fails_a_plain_read(tmp_path):
+    (tmp_path / "rows.csv").write_text("a,b\n1,2\n3\n")
+    with pytest.raises(DataError, match=r"rows\.csv, row 2"), local_pipeline() as pipeline:
+        pipeline | ReadBatches(tmp_path / "rows.csv")
+
+
+@pytest.mark.parametrize("form", ["batches", "dicts"])
+def test_rejoin_follows_predict_and_clears_its_spill(tmp_path, form):
+    with local_pipeline("--direct_num_workers=2") as pipeline:
+        rows = create(pipeline, FORMS[form]())
+        scored = rows | Predict(trees().path, key="id", forward="income")
+        (rows, scored) | Rejoin("id", spill_folder=tmp_path) | WriteBatches(tmp_path / "out")
+    assert scores_in(tmp_path / "out") == right()
+    assert pq.read_table(tmp_path / "out").sort_by("id").select(range(4)) == ROWS
+    assert os.listdir(tmp_path) == ["out"]
+
+
+@pytest.mark.parametrize("predictions", [[], [{"id": 1, "p": 0.5}]])
+def test_rejoin_raises_for_an_unmatched_row(tmp_path, predictions):
+    pipeline = local_pipeline()
+    sides = create(pipeline, [{"id": 1}, {"id": 2}]), create(pipeline, predictions, "Scores")
+    sides | Rejoin("id", spill_folder=tmp_path)
+    with pytest.raises(DataError, match="have no prediction"):
+        pipeline.run()
+
+
+def test_a_sliced_batch_travels_without_its_parent():
+    part = make_rows(10_000).to_batches()[0][5:15]
+    coder = beam.coders.registry.get_coder(pa.RecordBatch)
+    assert isinstance(coder, RecordBatchCoder)
+    assert (coder.decode(coder.encode(part)), len(coder.encode(part)) < 2000) == (part, True)

@@ -1,0 +1,89 @@
+"""tf.Example and JSON Lines, where each row names its own columns."""
+
+import json
+
+import pyarrow as pa
+import pytest
+
+from scorebeam import RequestError
+from scorebeam.transforms.source import Needs
+from tests.support import frame_record, write_tfrecord
+from tests.transforms.files import numbers, read
+
+
+def write_lines(path, *lines):
+    path.write_text("".join((x if isinstance(x, str) else json.dumps(x)) + "\n" for x in lines))
+    return path
+
+
+def test_an_example_feature_is_a_list_unless_the_key_the_model_or_the_user_says_otherwise(tmp_path):
+    path = write_tfrecord(tmp_path / "rows", [{"id": "a", "age": 20180131, "city": "x", "size": 2}])
+    needs = Needs(key=("id",), forward=("age", "city", "size"), features=numbers("age"))
+    result = read(path, needs, column_types={"size": pa.int32()})
+    assert result.rows == [{"id": "a", "age": 20180131, "city": ["x"], "size": 2}]
+
+
+def test_bytes_that_are_not_text_are_bad_unless_declared(tmp_path):
+    path = write_tfrecord(tmp_path / "rows", [{"id": b"ok"}, {"id": b"\xff"}])
+    [bad] = read(path, Needs(key=("id",))).bad_rows
+    assert (bad.row, bad.column, "--binary" in bad.reason) == (2, "id", True)
+    assert read(path, Needs(key=("id",)), binary=("id",)).rows == [{"id": b"ok"}, {"id": b"\xff"}]
+
+
+def test_unpacked_values_and_unknown_fields_decode_as_protobuf_has_them(tmp_path):
+    def field(number, content):
+        return bytes([number << 3 | 2, len(content)]) + content
+
+    floats = field(2, field(2, b"\x0d\x00\x00\xc0\x3f\x0d\x00\x00\x00\x40")) + field(1, b"f")
+    ints = field(1, b"i") + field(2, field(3, b"\x08\x07\x10\x01\x08\xac\x02"))
+    record = b"\x28\x05" + field(1, field(1, floats)) + field(1, field(1, ints))
+    assert read(write_tfrecord(tmp_path / "rows", [record])).rows == [
+        {"f": [1.5, 2.0], "i": [7, 300]}
+    ]
+
+
+def test_a_record_that_is_no_example_is_bad_alone(tmp_path):
+    path = write_tfrecord(tmp_path / "rows", [{"id": "a"}, b"\x0a\x7fnot this long", {"id": "b"}])
+    result = read(path, Needs(key=("id",)))
+    assert [bad.row for bad in result.bad_rows] == [2]
+    assert [row["id"] for row in result.rows] == ["a", None, "b"]
+
+
+def test_a_length_past_the_limit_is_refused_unread(tmp_path):
+    path = tmp_path / "rows"
+    path.write_bytes(frame_record(b"x" * (64 * 2**20 + 1))[:100])
+    with pytest.raises(RequestError, match="over the limit of 64 MiB"):
+        read(path)
+
+
+@pytest.mark.parametrize("write", [write_tfrecord, lambda path, rows: write_lines(path, *rows)])
+def test_a_column_that_first_appears_past_the_sample_is_not_dropped(tmp_path, write):
+    rows = [{"id": "a", "note": "x" * 1000}] * 1100 + [{"id": "b", "late": 5}]
+    path = write(tmp_path / "rows", rows)
+    with pytest.raises(RequestError, match="--column-type late=TYPE"):
+        read(path)
+    assert read(path, column_types={"late": pa.int64()}).rows[-1]["late"] == 5
+
+
+def test_json_keeps_text_that_looks_like_a_date_large_integers_and_nesting(tmp_path):
+    rows = [
+        {"day": "2026-03-01", "id": 2**53 + 1, "user": {"tags": ["a"], "n": 1}},
+        {"day": None, "id": None, "user": {"tags": [], "n": None}},
+    ]
+    assert read(write_lines(tmp_path / "rows", *rows)).rows == rows
+
+
+def test_each_bad_json_line_is_bad_alone(tmp_path):
+    good = [{"id": "a", "age": 1}, {"id": "b", "age": 1.5}, {"id": "c", "age": "2.5"}]
+    bad = [{"id": "d", "age": "abc"}, {"id": "e", "age": {"x": 1}}, '{"id": ', "[1]", "{} {}"]
+    deep = '{"id": ' + "[" * 5000 + "]" * 5000 + "}"
+    path = write_lines(tmp_path / "rows", *good, *bad, deep, good[0])
+    result = read(path, Needs(key=("id",), features=numbers("age")))
+    assert [bad.row for bad in result.bad_rows] == [4, 5, 6, 7, 8, 9]
+    assert result.bad_rows[0].reason == 'column "age" holds "abc", but a number is needed'
+    assert [row["age"] for row in result.rows] == [1, 1.5, 2.5, *[None] * 6, 1]
+
+
+def test_a_json_array_is_told_from_json_lines(tmp_path):
+    with pytest.raises(RequestError, match="one JSON array"):
+        read(write_lines(tmp_path / "rows.json", [{"id": 1}]))
