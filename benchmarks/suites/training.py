@@ -16,7 +16,6 @@ from sklearn.metrics import log_loss
 import scorebeam
 from benchmarks.measure import Comparison
 from scorebeam.models.model import usable_cores
-from scorebeam.pipeline.training.api import train
 
 TREES, DEPTH, RATE = 100, 6, 0.1
 HELD_OUT_ROWS, WARM_UP_ROWS = 50_000, 2_000
@@ -61,14 +60,15 @@ def with_scorebeam(x, y, numeric, classes, path):
         return pa.table({f"f{index}": column for index, column in enumerate(x.T)})
 
     def predict(x):
-        return scorebeam.load_model(path).predict(table(x))["prediction"].to_pylist()
+        scores = scorebeam.load_model(path).predict(table(x))["prediction"]
+        return np.array(scores.to_pylist(), np.float32)
 
     rows = table(x).append_column("y", pa.array(y))
     settings = {"num_trees": TREES, "max_depth": DEPTH, "learning_rate": RATE}
     settings |= {"categorical": rows.schema.names[numeric:]}
 
     def fit():
-        train(input=rows, label="y", output=path, **settings)
+        scorebeam.train(input=rows, label="y", output=path, **settings)
         return predict
 
     return fit

@@ -4,6 +4,8 @@ Float32 terms are summed in float64, which leaves so little rounding that the or
 and so their division among threads and machines, does not change which split wins.
 """
 
+from typing import Any
+
 import numpy as np
 
 from scorebeam.models.boosting.intrinsics import LANES, add_to_bins, copy_lanes
@@ -71,22 +73,20 @@ def _gather_bins(by_row: Array, rows: Array, tile: Array) -> None:
 
 
 @compiled
-def _sweep(histogram: Array, starts: Array, bins: Array, pairs: Array) -> None:
-    if len(starts) >= LANES:
-        lanes = (
-            starts[0],
-            starts[1],
-            starts[2],
-            starts[3],
-            starts[4],
-            starts[5],
-            starts[6],
-            starts[7],
-        )
-        for at in range(len(pairs)):
-            add_to_bins(histogram, lanes, bins, at * LANES, (pairs[at, 0], pairs[at, 1]))
-    else:
-        for at in range(len(pairs)):
-            pair = pairs[at, 0], pairs[at, 1]
-            for lane in range(len(starts)):
-                add_to_bins(histogram, (starts[lane],), bins, at * LANES + lane, pair)
+def _sweep(histogram: Array, at: Array, bins: Array, pairs: Array) -> None:
+    """`at` has the starts of the group's features. The last group may be short of `LANES`."""
+    if len(at) >= LANES:
+        lanes = at[0], at[1], at[2], at[3], at[4], at[5], at[6], at[7]
+        _sweep_lanes(histogram, lanes, bins, np.int64(0), pairs)
+        return
+    for lane in range(0, len(at) - 1, 2):
+        _sweep_lanes(histogram, (at[lane], at[lane + 1]), bins, lane, pairs)
+    if len(at) % 2:
+        _sweep_lanes(histogram, (at[-1],), bins, len(at) - 1, pairs)
+
+
+@compiled
+def _sweep_lanes(histogram: Array, starts: Any, bins: Array, lane: Any, pairs: Array) -> None:
+    """Compiled for each length of the tuple `starts`, which then lies in registers."""
+    for row in range(len(pairs)):
+        add_to_bins(histogram, starts, bins, row * LANES + lane, (pairs[row, 0], pairs[row, 1]))

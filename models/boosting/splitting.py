@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from scorebeam.models.boosting.binning import Bins
+from scorebeam.models.boosting.categories import sort_categories
 from scorebeam.models.boosting.config import LearnerConfig
 from scorebeam.models.boosting.pool import ALONE, Pool
 from scorebeam.models.errors import DataError
@@ -33,26 +34,26 @@ def find_splits(
     """Takes histograms of shape [nodes, outputs, bins, 2], and the features that may be used."""
     require_finite(histograms[:, :, : bins.starts[1]])
     nodes, outputs = histograms.shape[:2]
-    categorical = features[bins.categories[features] > 0].tolist()
-    ordered, ranks = _sort_categories(histograms, bins, categorical, config.l2)
+    categorical = features[bins.categories[features] > 0]
+    ranks = np.zeros((nodes, bins.starts[-1] if len(categorical) else 0), np.uint16)
     choices, gain = np.full((nodes, 3), -1), np.zeros(nodes)
     sums = np.zeros((nodes, 2, outputs, 2))
     penalties = float(config.l1), float(config.l2), float(config.min_node_weight)
 
     def search(some: slice) -> None:
+        own = ordered = histograms[some]
+        if len(categorical):
+            ordered = own.copy()
+            sort_categories(own, bins.starts, categorical, penalties[1], ordered, ranks[some])
         scratch = np.empty((outputs, 2, bins.widest)), np.empty((2, bins.widest))
         results = choices[some], gain[some], sums[some]
-        _search(ordered[some], bins.starts, features, penalties, *scratch, *results)
+        _search(ordered, bins.starts, features, penalties, *scratch, *results)
 
-    pool.over_nodes(search, ordered)
+    pool.over_nodes(search, histograms)
     feature, cut, missing_right = choices.T
-    feature = np.where(gain > config.tree_complexity, feature, -1)
-    goes_right = np.arange(bins.widest) > cut[:, None]
-    goes_right[:, 0] = missing_right
-    for node in np.flatnonzero(bins.categories[feature] * (feature >= 0)):
-        rank = ranks[feature[node]][node]
-        goes_right[node, 1 : len(rank) + 1] = np.where(rank, rank > cut[node], missing_right[node])
     threshold = bins.edges[feature, np.where(bins.categories[feature], 0, cut)]
+    goes_right = _sides(bins, feature, cut, missing_right, ranks)
+    feature = np.where(gain > config.tree_complexity, feature, -1)
     return Splits(feature, threshold, goes_right, gain, sums)
 
 
@@ -63,27 +64,13 @@ def require_finite(sums: Array) -> None:
         )
 
 
-def _sort_categories(
-    histograms: Array, bins: Bins, features: list[int], l2: float
-) -> tuple[Array, dict[int, Array]]:
-    """Puts each node's categories in order of their leaf values, where the best set is a prefix.
-
-    Also gives the bin that each one moved to, or 0 if the node lacks it and so takes it as missing.
-    With several outputs, the one on which the categories differ most gives the order.
-    """
-    ordered, ranks = histograms.copy() if features else histograms, {}
-    nodes = np.arange(len(histograms))
-    for feature in features:
-        own = ordered[:, :, bins.starts[feature] + 1 : bins.starts[feature + 1]]
-        mass = np.abs(own).sum(axis=(1, 3))
-        present = mass > _ROUNDING * mass.sum(axis=1, keepdims=True)
-        slopes = own[..., 0] / (own[..., 1].clip(0) + l2 + _ROUNDING)
-        leading = (slopes * own[..., 0]).sum(axis=2).argmax(axis=1)
-        keys = np.where(present, slopes[nodes, leading], -np.inf).astype(np.float32)
-        order = np.argsort(keys, axis=1, kind="stable")
-        own[:] = own[nodes[:, None], :, order].swapaxes(1, 2)
-        ranks[feature] = np.where(present, np.argsort(order, axis=1) + 1, 0)
-    return ordered, ranks
+def _sides(bins: Bins, feature: Array, cut: Array, missing_right: Array, ranks: Array) -> Array:
+    """A category that a node lacks goes with the missing values, as one that no node saw will."""
+    places = np.tile(np.arange(bins.widest), (len(feature), 1))
+    for node in np.flatnonzero(bins.categories[feature] * (feature >= 0)):
+        own = ranks[node, bins.starts[feature[node]] : bins.starts[feature[node] + 1]]
+        places[node, : len(own)] = own
+    return np.where(places, places > cut[:, None], missing_right[:, None] > 0)
 
 
 @compiled

@@ -79,8 +79,16 @@ def _categories(vocabularies: list[pa.Array]) -> Json:
     return {
         "enc": [_vocabulary(vocabulary) for vocabulary in vocabularies],
         "feature_segments": np.cumsum([0, *sizes]) if sizes else [],
-        "sorted_idx": [code for size in sizes for code in range(size)],
+        "sorted_idx": [code for values in vocabularies for code in _search_order(values)],
     }
+
+
+def _search_order(values: pa.Array) -> list[int]:
+    """XGBoost finds a category by bisection, and compares the bytes of text as signed numbers."""
+    keys = values.to_pylist()
+    if not pa.types.is_integer(values.type):
+        keys = [np.frombuffer(text.encode(), np.int8).tolist() for text in keys]
+    return sorted(range(len(keys)), key=keys.__getitem__)
 
 
 def _vocabulary(values: pa.Array) -> Json:

@@ -12,6 +12,6 @@ def train(**options: Any) -> dict[str, Any]:
     Takes the command's options, with underscores. `input` and `validation` are paths, Arrow
     tables, or pandas or Polars frames.
     """
-    roles = [role for role in ("input", "validation") if hasattr(options.get(role), "columns")]
-    tables = {role: options[role] for role in roles}
-    return run_training(TrainSettings.parse(options | dict.fromkeys(roles, "a table")), tables)
+    given = {role: options.get(role) for role in ("input", "validation")}
+    tables = {role: rows for role, rows in given.items() if hasattr(rows, "__arrow_c_stream__")}
+    return run_training(TrainSettings.parse(options | dict.fromkeys(tables, "a table")), tables)

@@ -32,6 +32,7 @@ class Columns:
     """NUMBER, or the type of a categorical feature's values."""
     label: str
     label_type: pa.DataType
+    label_is_categorical: bool
     weight: str | None
     guessed_categorical: list[str]
     left_out: dict[str, str]
@@ -73,6 +74,7 @@ def choose_columns(rows: Input, settings: TrainSettings) -> Columns:
         features=features,
         label=label,
         label_type=pa.float64() if has_numbers else _label_type(found[label], settings),
+        label_is_categorical=label in settings.categorical or pa.types.is_dictionary(found[label]),
         weight=settings.weight,
         guessed_categorical=[name for name in guessed if features.get(name) == pa.string()],
         left_out=left_out,
@@ -117,8 +119,6 @@ def _first_values(rows: Input, names: list[str]) -> dict[str, pa.Array]:
             column = batch[name]
             if pa.types.is_dictionary(column.type):
                 column = column.dictionary_decode()
-            if column.type == pa.string_view():
-                column = column.cast(pa.string())
             pieces[name].append(column.drop_null())
             if len(pieces[name][-1]):
                 waiting.discard(name)

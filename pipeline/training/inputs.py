@@ -33,7 +33,7 @@ class Input(Protocol):
     """Its text may stand for numbers."""
 
     def preview(self) -> Iterator[pa.RecordBatch]:
-        """All of the rows and columns, in batches small enough for stopping early."""
+        """The rows with all their columns, in batches small enough for stopping early."""
 
     def parts(self, types: Mapping[str, pa.DataType], readers: int) -> list[list[Part]]:
         """Up to `readers` runs of parts, about equal in size. The rows keep their order."""
@@ -46,11 +46,14 @@ class Files:
         self.files = find_inputs(paths, self._options).files
         if not self.files:
             raise no_rows(self)
-        self.is_untyped = any(file.format == "csv" for file in self.files)
+        # Among several formats, one that has types says what the columns hold.
+        leading = next((file.format for file in self.files if file.format != "csv"), "csv")
+        self.is_untyped = leading == "csv"
+        described = [file for file in self.files if file.format == leading]
         # A CSV file's header is the row that has the names we expect.
         expected = dict.fromkeys(named_columns(settings), pa.string())
         self._whole = Source.survey(
-            self.files, replace(_needs(expected), forward_all=True), self._options
+            described, replace(_needs(expected), forward_all=True), self._options
         )
         self.schema = self._whole.carried
 
@@ -60,7 +63,7 @@ class Files:
             options=replace(self._options, split_bytes=_PREVIEW_BYTES),
             without_schema=replace(self._whole.without_schema, everything=False),
         )
-        for file in self.files:
+        for file in source.files:
             yield from read_split(source, Split(Origin("preview"), (Piece(file),), file.size))
 
     def parts(self, types: Mapping[str, pa.DataType], readers: int) -> list[list[Part]]:
@@ -121,7 +124,8 @@ def _needs(types: Mapping[str, pa.DataType]) -> Needs:
 
 def _to_arrow(data: Any, unused: set[str]) -> pa.Table:
     if not type(data).__module__.startswith("pandas"):
-        return data.to_arrow() if hasattr(data, "to_arrow") else pa.table(data)
+        table = pa.table(data)
+        return table.cast(pa.schema(f.with_type(_without_views(f.type)) for f in table.schema))
     names, columns = [str(label) for label in data.columns], []
     for name, (_, series) in zip(names, data.items(), strict=True):
         try:
@@ -132,3 +136,12 @@ def _to_arrow(data: Any, unused: set[str]) -> pa.Table:
                 "Convert it, or leave it out with --ignore."
             ) from None
     return pa.Table.from_arrays(columns, names)
+
+
+def _without_views(type_: pa.DataType) -> pa.DataType:
+    """Polars gives text as views, which many of Arrow's functions do not take."""
+    if pa.types.is_dictionary(type_):
+        return pa.dictionary(type_.index_type, _without_views(type_.value_type))
+    return {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}.get(
+        type_, type_
+    )

@@ -11,7 +11,6 @@ import pyarrow.compute as pc
 from scorebeam.models.boosting.team import Threads
 from scorebeam.models.conversion import Mask, as_mask, convert, describe_type
 from scorebeam.models.errors import RequestError, listed
-from scorebeam.models.feature import is_number
 from scorebeam.models.scoring import BadRow, shown
 from scorebeam.pipeline.training.columns import Columns
 from scorebeam.pipeline.training.inputs import Part
@@ -53,7 +52,9 @@ class Reader:
                 raise RequestError(f'{ledger.spans[0].file}: column "{name}" {error}.') from None
             if bad is not None:
                 other = f" If its values are names, give --categorical {name}."
-                remedy = _FIX + other * (is_number(type_) and name != self.columns.weight)
+                remedy = _FIX + other * (
+                    pa.types.is_floating(type_) and name != self.columns.weight
+                )
                 _refuse(batch, name, bad, f"{describe_type(type_)} is needed", remedy)
         self._check_label(batch, arrays[self.columns.label])
         if weight := self.columns.weight:

@@ -28,7 +28,7 @@ def define_task(team: Team, columns: Columns, settings: TrainSettings) -> tuple[
     has_numbers = columns.label_type in (pa.int64(), pa.float64())
     if has_numbers and not (whole := convert(labels, pa.int64()).values).null_count:
         labels = whole
-    may_be_amounts = has_numbers and columns.label not in settings.categorical and len(labels) != 2
+    may_be_amounts = has_numbers and not columns.label_is_categorical and len(labels) != 2
     loss: Loss = SquaredError()
     if settings.objective != "regression" and (settings.objective or not may_be_amounts):
         vocabularies[columns.label] = labels

@@ -12,7 +12,7 @@ import xgboost
 from sklearn import datasets, metrics
 
 import scorebeam
-from scorebeam.pipeline.training.api import train
+from scorebeam import train
 
 TESTS = Path(__file__).parents[1]
 
@@ -167,6 +167,19 @@ def test_awkward_values_keep_their_meaning(path, wrap):
     train(input=rows, label="y", output=path, **exact)
     np.testing.assert_allclose(predictions(path, rows), y, atol=1e-4)
     xgboost.Booster(model_file=path)
+
+
+def test_xgboost_finds_categories_that_are_not_ascii(path):
+    towns = pa.array(["Zug", "Zürich", "Århus", "東京", "aa", "a"] * 5).dictionary_encode()
+    rows = pa.table({"town": towns})
+    train(
+        input=rows.append_column("y", towns.indices), label="y", objective="regression", output=path
+    )
+    theirs = xgboost.Booster(model_file=path).predict(
+        xgboost.DMatrix(rows, enable_categorical=True)
+    )
+    np.testing.assert_allclose(theirs, predictions(path, rows), atol=1e-6)
+    np.testing.assert_allclose(theirs, towns.indices, atol=0.01)
 
 
 def test_with_nothing_to_split_on_the_model_is_the_mean(path):

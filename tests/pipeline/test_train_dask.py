@@ -3,7 +3,7 @@ import pytest
 from distributed import LocalCluster
 
 import scorebeam
-from scorebeam.pipeline.training.api import train
+from scorebeam import train
 from scorebeam.pipeline.training.job import run_training
 from scorebeam.pipeline.training.settings import TrainSettings
 from tests.pipeline.test_train import make_frame, predictions

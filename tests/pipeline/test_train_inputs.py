@@ -8,8 +8,8 @@ import pyarrow as pa
 import pytest
 
 import scorebeam
+from scorebeam import train
 from scorebeam.pipeline import cli
-from scorebeam.pipeline.training.api import train
 from scorebeam.transforms.formats.encoders import choose_encoder
 
 ROWS = 300
@@ -69,6 +69,13 @@ def test_every_format_gives_the_model_that_the_table_does(tmp_path, frame, fit, 
     summary = fit(tmp_path / "in")
     assert (summary["features"], summary["categorical"]) == (["kind", "x", "zip"], ["kind"])
     assert scores(summary, frame) == expected
+
+
+def test_formats_may_be_mixed(tmp_path, frame, fit, csv):
+    expected = scores(fit(frame), frame)
+    csv(frame[:100], "in/a.csv")
+    frame[100:].to_parquet(tmp_path / "in/b.parquet")
+    assert scores(fit(tmp_path / "in"), frame) == expected
 
 
 def test_a_spreadsheets_csv_with_decimal_commas(frame, fit, csv):

@@ -32,8 +32,8 @@ def derivatives(head: SingleHead, losses: tf.Tensor, logits: tf.Tensor) -> tf.Te
         tf.gradients(gradients[:, output], logits, unconnected_gradients="zero")[0][:, output]
         for output in range(outputs)
     ]
-    # Classes step at once, each as if the others stood still, which would overshoot by this much.
-    damping = outputs / (outputs - 1) if isinstance(head, MultiClassHead) else 1
+    # As in `loss.Softmax`: classes step at once, each as if the others stood still.
+    damping = 2 if isinstance(head, MultiClassHead) else 1
     return tf.stack([tf.transpose(gradients), damping * tf.nn.relu(tf.stack(hessians))], axis=2)
 
 
