@@ -215,13 +215,22 @@ def _owners(lists: Sequence[list[Any]], ranges: Sequence[str], footer: str) -> l
         rest = iter(features)
         return [next((f for f in rest if fits(f, labels)), -1) for labels in lists]
 
+    def has_rival(owner: int, labels: list[Any]) -> bool:
+        """Whether a feature split as a number has exactly this list's codes, and so may own it.
+
+        Only numeric labels matter: text that went to the wrong feature would be refused.
+        """
+        codes = f"[0:{len(labels) - 1}]"
+        is_numeric = str not in map(type, labels) and labels != list(range(len(labels)))
+        return is_numeric and owner in declared and codes in ranges
+
     declared = {index for index, seen in enumerate(ranges) if seen[:1] != "[" and seen != "none"}
     if setting := re.search(r"^\[categorical_feature: ([\d,]+)\]", footer, re.MULTILINE):
         declared |= set(map(int, setting[1].split(",")))
     for features in sorted(declared), range(len(ranges)):
         owners = earliest(features, lists)
         if -1 not in owners and owners == earliest(reversed(features), reversed(lists))[::-1]:
-            return owners
+            return None if any(map(has_rival, owners, lists)) else owners
     return None
 
 

@@ -196,3 +196,14 @@ def test_lists_of_uncertain_owner_are_not_guessed(load):
         load(booster)
     model = load(booster, categories={"size class": [10, 20, 30]})
     assert_agrees(model, plain(frame), booster.predict(frame))
+
+
+def test_a_list_that_may_belong_to_an_undeclared_column_is_not_guessed(load):
+    frame, label = labelled(shop=[0, 1, 2], size=[10, 20, 30])
+    frame["shop"] = frame.shop.astype(int)
+    booster = train(data=frame, label=label, categorical_feature=["shop"])
+    with pytest.raises(RequestError, match=r"(?s)not which features.*--categories"):
+        load(booster)
+    assert_agrees(
+        load(booster, categories={"size": [10, 20, 30]}), plain(frame), booster.predict(frame)
+    )
