@@ -3,14 +3,15 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 
 use_environment() {
   local venv="$root/.venv" pins="$root/$1"
-  if ! cmp -s "$pins" "$venv/$1"; then
+  local installed="$venv/${1//\//-}"
+  if ! cmp -s "$pins" "$installed"; then
     echo "Setting up $venv (the first time takes a few minutes)" >&2
     [ -x "$venv/bin/uv" ] || {
       "${PYTHON:-python3}" -m venv "$venv"
       "$venv/bin/python" -m pip install --quiet --disable-pip-version-check uv
     }
     "$venv/bin/uv" pip install --quiet --python "$venv/bin/python" -r "$pins" -e "$root"
-    cp "$pins" "$venv/$1"
+    cp "$pins" "$installed"
   fi
   export PATH="$venv/bin:$PATH"
 }
