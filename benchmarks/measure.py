@@ -1,14 +1,24 @@
 """What every suite shares: how to time a call or a command, and how to report a comparison."""
 
-import os
+import json
 import subprocess
+import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 WORK = Path(__file__).parent / ".work"
 """Generated data and models, kept between runs."""
+
+# A child starts from its parent's peak memory, so a small process stands between it and this one.
+_METER = """
+import os, sys, time
+start = time.perf_counter()
+_, status, used = os.wait4(os.posix_spawn(sys.argv[1], sys.argv[1:], os.environ), 0)
+print([time.perf_counter() - start, used.ru_utime + used.ru_stime, used.ru_maxrss * 1024])
+sys.exit(status != 0)
+"""
 
 
 @dataclass(frozen=True)
@@ -44,17 +54,10 @@ def best_seconds(call: Callable[[], object], repeats: int = 3, clock=time.perf_c
     return min(times)
 
 
-def run_command(*command: object, env: dict[str, str] | None = None) -> Usage:
+def run_command(*command: object) -> Usage:
     """Runs a command in a process of its own, and reports what that process used."""
-    arguments: Sequence[str] = [str(part) for part in command]
-    WORK.mkdir(exist_ok=True)
-    with open(WORK / "command.log", "w+") as log:
-        start = time.perf_counter()
-        process = subprocess.Popen(arguments, stdout=log, stderr=log, env=os.environ | (env or {}))
-        _, status, usage = os.wait4(process.pid, 0)
-        wall = time.perf_counter() - start
-        process.returncode = os.waitstatus_to_exitcode(status)
-        if process.returncode:
-            log.seek(0)
-            raise RuntimeError(f"{' '.join(arguments)} failed:\n{log.read()[-3000:]}")
-    return Usage(wall, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024)
+    arguments = [sys.executable, "-S", "-c", _METER, *map(str, command)]
+    run = subprocess.run(arguments, capture_output=True, text=True)
+    if run.returncode:
+        raise RuntimeError(f"{' '.join(map(str, command))} failed:\n{run.stderr[-3000:]}")
+    return Usage(*json.loads(run.stdout.splitlines()[-1]))

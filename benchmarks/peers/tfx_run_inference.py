@@ -1,0 +1,33 @@
+"""EXPORT INPUT OUTPUT: tfx-bsl's RunInference from TFRecord to Parquet."""
+
+import sys
+
+import apache_beam as beam
+import pyarrow as pa
+from apache_beam.runners.portability.fn_api_runner import FnApiRunner
+from tfx_bsl.public.beam import RunInference
+from tfx_bsl.public.proto.model_spec_pb2 import InferenceSpecType, SavedModelSpec
+
+
+def as_row(log):
+    outputs = log.predict_log.response.outputs
+    key, score = outputs["id"].string_val[0], outputs["logistic"].float_val[0]
+    return {"id": key.decode(), "logistic": score}
+
+
+def main(export, source, output):
+    spec = SavedModelSpec(model_path=export, signature_name=["predict"])
+    with beam.Pipeline(FnApiRunner()) as pipeline:
+        (
+            pipeline
+            | beam.io.ReadFromTFRecord(source)
+            | RunInference(InferenceSpecType(saved_model_spec=spec))
+            | beam.Map(as_row)
+            | beam.io.WriteToParquet(
+                output, pa.schema({"id": pa.string(), "logistic": pa.float32()})
+            )
+        )
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,44 @@
+"""Runs whole programs, ours and the peers', each in a fresh process with a fresh output."""
+
+import functools
+import shutil
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from benchmarks.measure import WORK, Usage, run_command
+
+OUTPUT = WORK / "output"
+SMALL = 1000
+"""A job of this many rows is all start-up."""
+
+
+@functools.cache
+def python(*arguments: object) -> Usage:
+    """Short programs run several times, which also warms the caches; the fastest run counts."""
+    runs: list[Usage] = []
+    while len(runs) < 3 and sum(run.wall for run in runs) < 20:
+        shutil.rmtree(OUTPUT, ignore_errors=True)
+        OUTPUT.mkdir(parents=True)
+        runs.append(run_command(sys.executable, *arguments))
+    return Usage(
+        *(min(getattr(run, name) for run in runs) for name in ("wall", "cpu", "peak_bytes"))
+    )
+
+
+def scorebeam(command: str, *options: object) -> Usage:
+    return python("-m", "scorebeam", command, "--key", "id", "--output", OUTPUT / "ours", *options)
+
+
+def score(model: Path, source: Path, *options: object) -> Usage:
+    return scorebeam("score", "--model", model, "--input", source, *options)
+
+
+def peer(name: str, first: object, second: Path, format: str = "parquet") -> Usage:
+    return python("-m", f"benchmarks.peers.{name}", first, second, OUTPUT / f"peer.{format}")
+
+
+def steady_rate(run: Callable[[int], Usage], rows: int, clock: str = "cpu") -> float:
+    """Rows per second of `clock`, with start-up subtracted."""
+    start_up = getattr(run(SMALL), clock)
+    return (rows - SMALL) / (getattr(run(rows), clock) - start_up)

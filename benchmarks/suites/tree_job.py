@@ -1,0 +1,125 @@
+"""The whole tree job, from process start to committed output."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import numpy as np
+
+from benchmarks import data
+from benchmarks.measure import Comparison, Usage
+from benchmarks.programs import OUTPUT, SMALL, peer, python, score, steady_rate
+
+M = 1_000_000
+SCRIPT = "Polars and XGBoost"
+
+
+def job(rows: int, *options: object) -> Usage:
+    return score(data.tree_model(), data.parquet_rows(rows), *options)
+
+
+def through(interface: str, rows: int) -> Usage:
+    files = data.tree_model(), data.parquet_rows(rows), OUTPUT / "ours"
+    return python("-m", "benchmarks.interfaces", interface, *files)
+
+
+def against_script(
+    case: str,
+    rows: int,
+    source: Callable,
+    model: Callable = data.tree_model,
+    format: str = "parquet",
+    target: float = 2,
+    interface: str = "",
+) -> Comparison:
+    ours = (
+        through(interface, rows) if interface else score(model(), source(rows), "--format", format)
+    )
+    script = peer("polars_xgboost", model(), source(rows), format)
+    floor = peer("polars_xgboost", "-", source(rows), format)
+    note = f"{ours.wall:.1f} s against {script.wall:.1f} s; floor {floor.wall:.1f} s"
+    return Comparison(
+        case, rows / ours.wall, {SCRIPT: rows / script.wall}, target=target, note=note
+    )
+
+
+def against_run_inference(
+    case: str, run: Callable[[int], Usage], rows: int, target: float
+) -> Comparison:
+    def run_inference(rows: int) -> Usage:
+        return peer("beam_run_inference", data.tree_model(), data.parquet_rows(rows))
+
+    peers = {"Beam's RunInference": steady_rate(run_inference, 300_000)}
+    return Comparison(case, steady_rate(run, rows), peers, "rows/CPU s", target)
+
+
+def two_workers(case: str) -> Comparison:
+    one, two = (
+        steady_rate(lambda rows, n=n: job(rows, "--workers", n), 10 * M, "wall") for n in (1, 2)
+    )
+    return Comparison(case, two, {"one worker": one}, target=1.8)
+
+
+def memory(case: str) -> Comparison:
+    small, large = (job(rows).peak_bytes / 1e9 for rows in (M, 10 * M))
+    note = f"{small:.2f} GB and {large:.2f} GB"
+    return Comparison(
+        case, 1 / large, {"at 1M rows": 1 / small}, "jobs/GB", round(1 / 1.3, 2), note
+    )
+
+
+def flat_time(case: str) -> Comparison:
+    return Comparison(
+        case, steady_rate(job, 10 * M), {"at 1M rows": steady_rate(job, M)}, "rows/CPU s", 0.9
+    )
+
+
+def start_up(case: str) -> Comparison:
+    ours, beam = job(SMALL).wall, python("-c", "import apache_beam").wall
+    peers = {"importing Beam, plus 1.5 s": 1 / (beam + 1.5)}
+    return Comparison(
+        case, 1 / ours, peers, "jobs/s", 1, f"{ours:.1f} s; importing Beam {beam:.1f} s"
+    )
+
+
+def _script(rows: int, source: Callable = data.parquet_rows, **options: object) -> Callable:
+    return partial(against_script, rows=rows, source=source, **options)
+
+
+def _wide(rows: int, features: int) -> Callable:
+    source = partial(data.parquet_rows, features=features)
+    return _script(rows, source, model=partial(data.tree_model, features))
+
+
+CASES = {
+    "Parquet, 10M rows": _script(10 * M, target=5),
+    "Parquet, 1M rows": _script(M),
+    "Parquet, 1,000 rows": _script(SMALL),
+    "Start-up, 1,000 rows": start_up,
+    "CPU per row": partial(against_run_inference, run=job, rows=10 * M, target=30),
+    "CPU per row at 10M rows": flat_time,
+    "Peak memory at 10M rows": memory,
+    "Two workers, start-up subtracted": two_workers,
+    "`scorebeam.score`, 10M rows": _script(10 * M, interface="function"),
+    "The transforms, 10M rows": _script(10 * M, interface="transforms"),
+    "`Predict` on dicts, CPU per row": partial(
+        against_run_inference, run=partial(through, "dicts"), rows=300_000, target=2
+    ),
+    "CSV in, 10M rows": _script(10 * M, partial(data.rows_as, "csv")),
+    "JSON Lines in, 3M rows": _script(3 * M, partial(data.rows_as, "jsonl")),
+    "Avro in, 3M rows": _script(3 * M, partial(data.rows_as, "avro")),
+    **{
+        f"{name} out, 10M rows": _script(10 * M, format=format)
+        for name, format in [("CSV", "csv"), ("JSON Lines", "jsonl"), ("Avro", "avro")]
+    },
+    "5,000 files of 200 rows": _script(M, partial(data.tiny_files, 5000)),
+    "5 features, 10M rows": _wide(10 * M, 5),
+    "1,000 features, 1M rows": _wide(M, 1000),
+    "float64, 5M rows": _script(5 * M, partial(data.parquet_rows, dtype=np.float64)),
+    "Text keys and categories, 3M rows": _script(
+        3 * M, data.category_rows, model=data.category_model
+    ),
+}
+
+
+def run(wanted: Callable[[str], bool]) -> Iterator[Comparison]:
+    return (measure(case) for case, measure in CASES.items() if wanted(case))
