@@ -3,10 +3,13 @@
 from collections.abc import Callable, Collection
 
 from scorebeam.models.errors import DataError, listed
+from scorebeam.pipeline.drift import Findings
 from scorebeam.pipeline.settings import JobSettings
 from scorebeam.transforms.ledger import Tally
 
 Gate = Callable[[Tally], None]
+
+_DRIFTS_NAMED = 20
 
 
 def enough_rows(settings: JobSettings, total: Tally) -> None:
@@ -35,3 +38,18 @@ def features_were_seen(watched: Collection[str], total: Tally) -> None:
             f"renamed upstream.\nName the new one with --bind {absent[0]}=COLUMN, or score without "
             f"it with --allow-missing {absent[0]}."
         )
+
+
+def little_drift(findings: Findings) -> None:
+    limit, baseline = findings.max_drift, findings.baseline
+    if baseline and limit and (moved := findings.moved(limit)):
+        unnamed = len(moved) - _DRIFTS_NAMED
+        lines = [
+            f"The data has moved from {baseline.path} by more than --max-drift {limit:g}, so "
+            "nothing was published.",
+            *(f"  {drift}." for drift in moved[:_DRIFTS_NAMED]),
+            *([f"  So did {unnamed:,} more columns."] if unnamed > 0 else []),
+            "Fix the input or, if the change is real, run again with a higher --max-drift or "
+            "none; finished work is kept.",
+        ]
+        raise DataError("\n".join(lines))

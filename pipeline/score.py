@@ -6,9 +6,13 @@ from functools import partial
 from posixpath import dirname
 from typing import Any
 
+import pyarrow as pa
+
 from scorebeam.models import storage
+from scorebeam.models.errors import RequestError
 from scorebeam.pipeline import gates
 from scorebeam.pipeline.checks import list_inputs, model_options, read_options, score_samples
+from scorebeam.pipeline.drift import Baseline, Monitor
 from scorebeam.pipeline.job import STARTED, Job, Plan
 from scorebeam.pipeline.settings import ScoreSettings
 from scorebeam.transforms.folder import OutputFolder
@@ -16,12 +20,17 @@ from scorebeam.transforms.model_spec import ModelSpec, pin_models
 from scorebeam.transforms.scorer import Scorer
 from scorebeam.transforms.source import SOURCE_COLUMNS, Source
 from scorebeam.transforms.splits import group_files
+from scorebeam.transforms.statistics.observing import Observer, score_names
 
 
 class ScoreJob(Job):
     settings: ScoreSettings
 
     def __init__(self, settings: ScoreSettings, folder: OutputFolder) -> None:
+        if settings.max_drift and not settings.baseline:
+            raise RequestError(
+                "--max-drift needs a run to compare with. Name its output folder with --baseline."
+            )
         self.settings, self.folder = settings, folder
         self.inputs, self.skipped = list_inputs(settings)
         asked = {name: storage.absolute(path) for name, path in settings.model.items()}
@@ -35,6 +44,10 @@ class ScoreJob(Job):
         source = Source.survey(self.inputs, scorer.needs(), read_options(self.settings))
         schema = score_samples(source, scorer, self.settings)
         groups = group_files(source, self.work_recipe)
+        observer = scorer.plan_statistics(
+            batches=max(len(groups), source.decoded_bytes // source.options.split_bytes, 1)
+        )
+        scorer = replace(scorer, observer=observer)
 
         def build(pipeline: Any, finished: Collection[str]) -> Any:
             from scorebeam.transforms import Predict, ReadBatches
@@ -56,7 +69,16 @@ class ScoreJob(Job):
                 ],
             },
             build=build,
+            monitor=self._monitor(observer, schema),
         )
+
+    def _monitor(self, observer: Observer, schema: pa.Schema) -> Monitor:
+        baseline = None
+        if self.settings.baseline:
+            scores = {name for s in observer.scores for name in score_names(schema.field(s))}
+            features = {feature.name for feature in observer.features}
+            baseline = Baseline.load(self.settings.baseline, scores, features)
+        return Monitor(observer.features, baseline, self.settings.max_drift)
 
     def _pin(self, asked: dict[str, str]) -> tuple[ModelSpec, ...]:
         """Unfinished work keeps the exports that it began with, and so does a finished day."""

@@ -5,6 +5,7 @@ It rides in the batch's schema metadata, so elements stay plain Arrow batches.
 
 import hashlib
 import json
+import re
 import time
 from bisect import bisect_right
 from collections import Counter
@@ -18,8 +19,10 @@ from pydantic import BaseModel, Field
 
 from scorebeam.models.errors import DataError
 from scorebeam.models.scoring import BadRow
+from scorebeam.transforms.statistics.observation import Observation
 
 MAX_EXAMPLES = 5
+_MAX_REASONS, _EXAMPLES_OF_A_REASON = 50, 3
 _METADATA_KEY = b"scorebeam.ledger"
 
 
@@ -55,8 +58,22 @@ class Reject(BaseModel):
     reason: str
 
     def __str__(self) -> str:
+        if not self.file and self.key is not None:
+            return f"The row with the key {json.dumps(self.key)[:80]}: {self.reason}."
         place = f"{self.file}, row" if self.file else "A batch's row"
         return f"{place} {self.row:,}: {self.reason}."
+
+    @property
+    def kind(self) -> str:
+        """The reason, less what is particular to this row."""
+        if self.column is not None:
+            return re.sub(r" holds .*, but ", " holds something else, but ", self.reason, count=1)
+        return re.sub(r"\d[\d,]*", "N", self.reason.partition(": ")[0])
+
+
+class Reason(BaseModel):
+    rows: int = 0
+    examples: list[Reject] = []
 
 
 class Tally(BaseModel):
@@ -70,10 +87,12 @@ class Tally(BaseModel):
     """Rows of note, such as empty or unmatched ones, by kind."""
     examples: dict[str, list[str]] = {}
     rejects_by_column: Counter[str] = Field(default_factory=Counter)
+    rejects_by_reason: dict[str, Reason] = {}
     first_rejects: list[Reject] = []
     unseen_categories: Counter[str] = Field(default_factory=Counter)
     seen_features: set[str] = set()
     microseconds: Counter[str] = Field(default_factory=Counter)
+    observations: list[Observation] = []
 
     @classmethod
     def total(cls, tallies: Iterable["Tally"]) -> "Tally":
@@ -95,6 +114,17 @@ class Tally(BaseModel):
         self.first_rejects = (self.first_rejects + other.first_rejects)[:MAX_EXAMPLES]
         for kind, examples in other.examples.items():
             self.examples[kind] = (self.examples.get(kind, []) + examples)[:MAX_EXAMPLES]
+        for kind, reason in other.rejects_by_reason.items():
+            self.add_reason(kind, reason.rows, reason.examples)
+        self.observations += other.observations
+
+    def add_reason(self, kind: str, rows: int, examples: list[Reject]) -> None:
+        if kind not in self.rejects_by_reason:
+            kind = kind if len(self.rejects_by_reason) < _MAX_REASONS else "other reasons"
+            self.rejects_by_reason.setdefault(kind, Reason())
+        reason = self.rejects_by_reason[kind]
+        reason.rows += rows
+        reason.examples += examples[: _EXAMPLES_OF_A_REASON - len(reason.examples)]
 
     @contextmanager
     def timing(self, step: str) -> Iterator[None]:
@@ -153,6 +183,8 @@ class Ledger(BaseModel):
             self.tally.add(
                 Tally(rows_rejected=len(rejects), rejects_by_column=columns, first_rejects=rejects)
             )
+            for reject in rejects:
+                self.tally.add_reason(reject.kind, 1, [reject])
 
 
 def key_values(batch: pa.RecordBatch, key: Sequence[str], rows: Any) -> list[Any]:

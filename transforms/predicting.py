@@ -8,12 +8,13 @@ import numpy as np
 import pyarrow as pa
 
 from scorebeam.models.binding import bind_features
+from scorebeam.models.conversion import without_views
 from scorebeam.models.errors import DataError, RequestError
 from scorebeam.models.model import as_batch
 from scorebeam.models.scoring import BadRow, good_rows
 from scorebeam.transforms.formats.base import ReadOptions, table_of
 from scorebeam.transforms.formats.values import as_dict, column_of
-from scorebeam.transforms.ledger import Ledger
+from scorebeam.transforms.ledger import Ledger, Span
 from scorebeam.transforms.scorer import Scorer
 from scorebeam.transforms.source import example_type
 from scorebeam.transforms.splits import carry
@@ -39,12 +40,17 @@ def predict_batch(
         columns |= _with_errors(made, bad_rows, batch.num_rows, error_column)
         ledger.reject([])
         return ledger.attach(pa.record_batch(columns))
+    start = ledger.spans[0] if ledger.spans else Span("", 1, 0)
     if not rejects:
         ledger.refuse(bad_rows, batch, _REMEDY)
     elif bad_rows:
         good = good_rows(batch.num_rows, (row.position for row in bad_rows))
-        columns = {name: column.filter(good) for name, column in columns.items()}
         ledger.reject(ledger.explain(bad_rows, batch, scorer.key))
+        columns = {name: column.filter(good) for name, column in columns.items()}
+        batch = _plain(batch).filter(good)
+    if scorer.observer and batch.num_rows:
+        with ledger.tally.timing("statistics"):
+            ledger.tally.observations = [scorer.observer.observe(_plain(batch), outputs, start)]
     return ledger.attach(pa.record_batch(columns | made))
 
 
@@ -70,6 +76,10 @@ def predict_rows(
         {name: row.get(name) for name in carried} | prediction
         for row, prediction in zip(rows, predictions, strict=True)
     ]
+
+
+def _plain(batch: pa.RecordBatch) -> pa.RecordBatch:
+    return pa.record_batch(list(map(without_views, batch.columns)), batch.schema.names)
 
 
 def _with_errors(

@@ -18,6 +18,7 @@ from scorebeam.models.scoring import BadRow, Scored, good_rows, score_columns, s
 from scorebeam.transforms.formats.base import EXAMPLE, number_column, table_of
 from scorebeam.transforms.model_spec import ModelSpec
 from scorebeam.transforms.source import Needs
+from scorebeam.transforms.statistics.observing import Observer, is_score
 
 
 class Predictions(NamedTuple):
@@ -35,6 +36,10 @@ class Scorer:
     forward_all: bool = False
     bind: Mapping[str, str] = field(default_factory=dict)
     allow_missing: tuple[str, ...] = ()
+    always_prefix: bool = False
+    """Names even a lone model's columns NAME/output."""
+    observer: Observer | None = None
+    """Gathers a job's statistics."""
 
     def checked(self) -> "Scorer":
         """Loads the models and checks the names. With no key, takes what an export forwards."""
@@ -56,6 +61,28 @@ class Scorer:
         scorer = replace(self, key=self.key or tuple(dict.fromkeys(exported)))
         scorer.output_names([*scorer.key, *scorer.forward])
         return scorer
+
+    def plan_statistics(self, batches: int) -> Observer:
+        """Of every score and feature but the keys, which include what an export forwards."""
+        exported = {name for spec in self.models for name in spec.load().forwarded}
+        features: dict[str, Feature] = {}
+        for feature in self.needs().features:
+            spellings = {key.replace(" ", "_") for key in self.key if feature.underscored}
+            if (
+                self._column(feature) not in {*self.key, *spellings}
+                and feature.name not in exported
+            ):
+                features.setdefault(feature.name, feature)
+        scores = tuple(
+            name
+            for spec in self.models
+            for name, output in self._names_of(spec).items()
+            if output not in spec.load().forwarded
+            and is_score(spec.load().output_schema.field(output))
+        )
+        return Observer(
+            features=tuple(features.values()), bind=self.bind, scores=scores, batches=batches
+        )
 
     def needs(self) -> Needs:
         made: set[str] = set()
@@ -135,7 +162,8 @@ class Scorer:
     def _names_of(self, spec: ModelSpec) -> dict[str, str]:
         """A model's outputs, by the names of their columns."""
         outputs = {name: name for name in spec.load().output_schema.names}
-        return flatten_dict({spec.name: outputs}) if len(self.models) > 1 else outputs
+        is_prefixed = self.always_prefix or len(self.models) > 1
+        return flatten_dict({spec.name: outputs}) if is_prefixed else outputs
 
     def _column(self, feature: Feature) -> str:
         return self.bind.get(feature.name, feature.name)

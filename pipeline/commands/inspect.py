@@ -1,7 +1,6 @@
 """`scorebeam inspect`: what a model needs and gives, or what an output folder holds."""
 
 import json
-from collections.abc import Iterator
 from typing import Any
 
 from scorebeam.models import storage
@@ -10,9 +9,9 @@ from scorebeam.models.loading import load_model
 from scorebeam.models.versions import newest_version
 from scorebeam.pipeline.checks import model_options
 from scorebeam.pipeline.commands.display import print_table, printable
+from scorebeam.pipeline.report.notes import notes_on as notes_on
 from scorebeam.pipeline.settings import InspectSettings
 from scorebeam.transforms.folder import Manifest, OutputFolder
-from scorebeam.transforms.joining.mismatches import describe_mismatches
 
 
 def inspect(settings: InspectSettings, as_json: bool) -> None:
@@ -30,18 +29,6 @@ def inspect(settings: InspectSettings, as_json: bool) -> None:
         print(json.dumps(facts, indent=2))
     else:
         (_print_result if manifest else _print_model)(facts)
-
-
-def notes_on(manifest: Manifest) -> Iterator[str]:
-    """What the owner of a finished run should know."""
-    if manifest["rows_rejected"]:
-        yield f"{manifest['rows_rejected']:,} rows were rejected; _rejects/ says why."
-    for feature, count in manifest.get("unseen_categories", {}).items():
-        yield f'{count:,} rows have a "{feature}" that the model never saw, scored as missing.'
-    counts = manifest.get("counts", {})
-    if counts.get("empty_rows"):
-        yield f"{counts['empty_rows']:,} lines held nothing but separators, and were passed over."
-    yield from describe_mismatches(counts, manifest.get("examples", {}))
 
 
 def _describe_model(settings: InspectSettings) -> dict[str, Any]:

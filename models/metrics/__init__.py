@@ -1,0 +1,1 @@
+"""Measures of a model's quality, as totals that merge in any order and in bounded memory."""

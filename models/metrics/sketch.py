@@ -1,0 +1,76 @@
+"""A histogram that needs no bins in advance, and is the same in whatever order it is merged.
+
+A float's bits, read as an integer, sort as the float does. A bucket holds the values that agree
+in all but the last `shift` bits, and `shift` is the least that leaves no more than `capacity`
+buckets in use. So few distinct values are kept exactly, an outlier costs one bucket, and neither
+the scale nor the offset of the values matters.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+Floats = npt.NDArray[np.float64]
+Keys = npt.NDArray[np.int64]
+
+_MAGNITUDE = np.int64(2**63 - 1)
+
+
+class Sketch(NamedTuple):
+    shift: int
+    keys: Keys
+    """The buckets in use, in rising order."""
+    weights: Floats
+    """Each bucket's weight, or its row of weights."""
+
+    @classmethod
+    def of(cls, values: npt.NDArray[Any], capacity: int, weights: Floats | None = None) -> "Sketch":
+        """`values` holds no NaN. Each counts once, unless it has a weight or a row of them."""
+        if weights is None:
+            return _bucketed(0, _keys_of(np.sort(values)), None, capacity)
+        order = np.argsort(values)
+        return _bucketed(0, _keys_of(values[order]), weights.take(order, axis=0), capacity)
+
+    def merge(self, other: "Sketch", capacity: int) -> "Sketch":
+        shift = max(self.shift, other.shift)
+        keys = np.concatenate([self.keys_at(shift), other.keys_at(shift)])
+        order = np.argsort(keys, kind="stable")  # Linear in time on two sorted runs.
+        weights = np.concatenate([self.weights, other.weights]).take(order, axis=0)
+        return _bucketed(shift, keys[order], weights, capacity)
+
+    def keys_at(self, shift: int) -> Keys:
+        """The coarser bucket into which each one falls."""
+        return self.keys >> (shift - self.shift)
+
+    def bounds(self) -> tuple[Floats, Floats]:
+        """The least and the greatest value that each bucket could hold."""
+        first = self.keys << self.shift
+        return _values_of(first), _values_of(first + ((1 << self.shift) - 1))
+
+
+def _keys_of(rising: npt.NDArray[Any]) -> Keys:
+    values = np.add(rising, 0.0, dtype=np.float64)  # Adding zero turns -0.0 into 0.0.
+    keys: Keys = values.view(np.int64)
+    keys[: np.searchsorted(values, 0.0)] ^= _MAGNITUDE
+    return keys
+
+
+def _values_of(keys: Keys) -> Floats:
+    values = np.where(keys < 0, keys ^ _MAGNITUDE, keys).view(np.float64)
+    return np.where(np.isnan(values), np.copysign(np.inf, keys), values)
+
+
+def _bucketed(shift: int, keys: Keys, weights: Floats | None, capacity: int) -> Sketch:
+    if not len(keys):
+        return Sketch(shift, keys, np.zeros(0) if weights is None else weights)
+    # Neighbours stay apart for as long as the highest bit in which they differ is kept.
+    gaps = (keys[1:] ^ keys[:-1]).view(np.uint64)
+    dropped = int(np.partition(gaps, -capacity)[-capacity]) if len(gaps) >= capacity else 0
+    more = dropped.bit_length()
+    starts = np.append(0, np.flatnonzero(gaps >= np.uint64(1 << more)) + 1)
+    if weights is None:
+        totals = np.diff(starts, append=len(keys)).astype(np.float64)
+    else:
+        totals = np.add.reduceat(weights, starts)
+    return Sketch(shift + more, keys[starts] >> more, totals)

@@ -1,0 +1,186 @@
+"""Takes in a batch: every one of its scores, and a sample of its features.
+
+Only the sample is decoded and converted, and all analysis waits for the commit, so a batch costs
+little more than the sorting of its scores.
+"""
+
+import zlib
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from posixpath import basename
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from scorebeam.models.binding import bind_features
+from scorebeam.models.conversion import Mask, as_mask, convert, rows_holding
+from scorebeam.models.feature import Feature, is_list, is_number, item_type
+from scorebeam.models.metrics.sketch import Floats
+from scorebeam.transforms.formats.base import EXAMPLE, Projection, number_column
+from scorebeam.transforms.ledger import Span
+from scorebeam.transforms.statistics.observation import Observation, PackedScores, pack
+
+_MOST_SAMPLED_ROWS, _FEWEST_SAMPLED_ROWS, _SAMPLED_CELLS = 16_384, 4_096, 2**22
+_WIDEST_SCORE = 10
+_LONGEST_LABEL = 80
+
+
+@dataclass(frozen=True, kw_only=True)
+class Observer:
+    features: tuple[Feature, ...]
+    """No key is among them."""
+    bind: Mapping[str, str]
+    scores: tuple[str, ...]
+    batches: int
+    """About how many the run will have. They share one sample, so that its size is bounded."""
+
+    def observe(
+        self, batch: pa.RecordBatch, outputs: Mapping[str, pa.Array], span: Span
+    ) -> Observation:
+        """`batch` holds the rows that were scored, and `span` says where it begins."""
+        sample = batch.take(self._choose_rows(batch.num_rows, span))
+        columns = self._columns(sample)
+        missing, numbers, labels = [], list[Floats](), list[dict[str, int]]()
+        for feature in self.features:
+            name, column = columns[feature.name]
+            if is_numeric(feature):
+                values, present = _numbers(column)
+                numbers.append(values)
+            else:
+                counts, present = _labels(column)
+                labels.append(counts)
+            whole = batch[name] if name else column
+            missing.append(batch.num_rows * (1 - _present_share(whole, column, present)))
+        return Observation(
+            rows=batch.num_rows,
+            sampled=sample.num_rows,
+            scores={
+                name: PackedScores.of(values)
+                for output in self.scores
+                for name, values in _score_values(output, outputs[output])
+                if len(values)
+            },
+            missing=pack(np.array(missing, np.float64)),
+            numbers=pack(np.array(numbers, np.float64)),
+            labels=labels,
+        )
+
+    def _choose_rows(self, rows: int, span: Span) -> npt.NDArray[np.int64]:
+        """One at random from each of equal stretches, so that order or a period cannot mislead."""
+        affordable = _SAMPLED_CELLS // max(len(self.features), 1)
+        in_run = min(max(affordable, _FEWEST_SAMPLED_ROWS), _MOST_SAMPLED_ROWS)
+        count = min(rows, -(-in_run // self.batches))
+        edges = np.arange(count + 1) * rows // count
+        seed = [zlib.crc32(basename(span.file).encode(errors="replace")), span.first_row]
+        return np.random.default_rng(seed).integers(edges[:-1], edges[1:])
+
+    def _columns(self, sample: pa.RecordBatch) -> dict[str, tuple[str | None, pa.Array]]:
+        """Each feature's column in the batch, if it has one there, and its sampled values."""
+        offered = dict(zip(sample.schema.names, sample.columns, strict=True))
+        decoded = {}
+        if EXAMPLE in offered:
+            from scorebeam.transforms.formats.examples import decode_examples
+
+            types = {self.bind.get(f.name, f.name): f.type for f in self.features}
+            unread = {name: type_ for name, type_ in types.items() if name not in offered}
+            table = decode_examples(offered[EXAMPLE], Projection(features=unread)).table
+            decoded = {name: table[name].combine_chunks() for name in unread}
+        optional = {feature.name for feature in self.features}
+        bound = bind_features(self.features, offered | decoded, self.bind, optional)
+        columns: dict[str, tuple[str | None, pa.Array]] = {}
+        for feature in self.features:
+            name = bound.get(feature.name, "")
+            name = number_column(name) if number_column(name) in offered else name
+            if feature.name in bound and name in offered:
+                columns[feature.name] = name, offered[name]
+            else:
+                columns[feature.name] = None, decoded.get(name, pa.nulls(sample.num_rows))
+        return columns
+
+
+def is_numeric(feature: Feature) -> bool:
+    return feature.categories is None and is_number(item_type(feature.type))
+
+
+def is_score(column: pa.Field) -> bool:
+    """Real numbers, or lists of them. Contributions explain a score, and are none."""
+    is_real: bool = pa.types.is_floating(item_type(column.type))
+    return is_real and basename(column.name) != "contributions"
+
+
+def score_names(column: pa.Field) -> list[str]:
+    """A short list is a score for each place. Any other is known by its largest value."""
+    if not is_list(column.type):
+        return [column.name]
+    width = getattr(column.type, "list_size", 0)
+    if 0 < width <= _WIDEST_SCORE and not is_list(column.type.value_type):
+        return [f"{column.name}[{place}]" for place in range(width)]
+    return [f"{column.name}[max]"]
+
+
+def _score_values(name: str, column: pa.Array) -> Iterator[tuple[str, npt.NDArray[Any]]]:
+    names = score_names(pa.field(name, column.type))
+    starts = np.arange(len(column) + 1) if names == [f"{name}[max]"] else None
+    while is_list(column.type):
+        if starts is not None:
+            lengths = pc.list_value_length(column).fill_null(0).to_numpy()
+            starts = np.append(0, np.cumsum(lengths))[starts]
+        column = column.flatten()
+    values = column.to_numpy(zero_copy_only=False)
+    if starts is not None:
+        values = np.maximum.reduceat(values, starts[:-1][np.diff(starts) > 0])
+    return zip(names, values.reshape(-1, len(names)).T, strict=True)
+
+
+def _present_share(whole: pa.Array, sample: pa.Array, present: int) -> float:
+    """Arrow has counted all nulls. Only NaN, empty text and empty lists are left to the sample."""
+    filled = len(sample) - sample.null_count
+    return float((1 - whole.null_count / len(whole)) * (present / filled if filled else 1))
+
+
+def _numbers(column: pa.Array) -> tuple[Floats, int]:
+    """As many values as rows, and the rows that have any. A list's items are thinned or padded."""
+    items = _items(column)
+    if not pa.types.is_floating(items.type):
+        items = convert(items, pa.float64()).values
+    values = items.to_numpy(zero_copy_only=False)
+    present = _rows_with(column, ~np.isnan(values))
+    if len(values) > len(column):
+        values = np.random.default_rng(0).choice(values, len(column), replace=False)
+    elif len(values) < len(column):
+        values = np.append(values, np.full(len(column) - len(values), np.nan))
+    return values, present
+
+
+def _labels(column: pa.Array) -> tuple[dict[str, int], int]:
+    items = _items(column)
+    absent = pc.is_null(items, nan_is_null=True)
+    items = (items.cast(pa.string()) if is_number(items.type) else items).cast(pa.large_binary())
+    filled = as_mask(pc.greater(pc.binary_length(items), 0)) & ~as_mask(absent)
+    items = items.filter(filled)
+    if len(items) > len(column):
+        items = items.take(np.random.default_rng(0).choice(len(items), len(column), replace=False))
+    counted, counts = pc.value_counts(pc.binary_slice(items, 0, _LONGEST_LABEL)), Counter[str]()
+    for label, count in zip(*(field.to_pylist() for field in counted.flatten()), strict=True):
+        counts[label.decode(errors="replace")] += count
+    return counts, _rows_with(column, filled)
+
+
+def _items(column: pa.Array) -> pa.Array:
+    while is_list(column.type):
+        column = column.flatten()
+    return column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
+
+
+def _rows_with(column: pa.Array, items: Mask) -> int:
+    return int(np.count_nonzero(_lifted(column, items)))
+
+
+def _lifted(column: pa.Array, items: Mask) -> Mask:
+    if not is_list(column.type):
+        return items
+    return rows_holding(column, _lifted(column.flatten(), items))
