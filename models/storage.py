@@ -3,9 +3,11 @@
 import contextlib
 import functools
 import os
+import re
 import uuid
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 from typing import TypeVar
 from urllib.parse import urlsplit
 
@@ -18,6 +20,8 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _ENDPOINTS = {"gs": "STORAGE_EMULATOR_HOST", "s3": "AWS_ENDPOINT_URL"}
+_DISK = fs.LocalFileSystem()
+_PATIENCE = timedelta(minutes=2)
 
 
 def is_remote(path: str) -> bool:
@@ -27,32 +31,51 @@ def is_remote(path: str) -> bool:
 def absolute(path: str | os.PathLike[str]) -> str:
     """The spelling of a path that means the same in every process."""
     path = os.fspath(path).removeprefix("file://")
-    return path.rstrip("/") if is_remote(path) else os.path.abspath(os.path.expanduser(path))
+    if not is_remote(path):
+        return os.path.abspath(os.path.expanduser(path))
+    if re.match(r"\w+://([^/]*@|[^/:]*:[^@]*@)", path):
+        raise RequestError(
+            f"A {path.partition(':')[0]}:// path holds credentials, which would reach the manifest "
+            "and the log. Give them through the environment instead."
+        )
+    return f"{scheme_of(path)}://{path.partition('://')[2].rstrip('/')}"
+
+
+def scheme_of(path: str) -> str:
+    """Of a remote path."""
+    scheme, _, inner = path.partition("://")
+    if scheme not in _ENDPOINTS:
+        raise RequestError(f"{scheme}:// is not supported. Use a local path, gs:// or s3://.")
+    if not inner.partition("/")[0]:
+        raise RequestError(f"{path} names no bucket. Write {scheme}://BUCKET/PATH.")
+    return scheme
+
+
+def endpoint(scheme: str) -> str | None:
+    """The emulator, or other maker's store, that the environment names."""
+    return os.environ.get(_ENDPOINTS[scheme]) or None
 
 
 def locate(path: str) -> tuple[fs.FileSystem, str]:
     """The filesystem of an absolute path, and the path within it."""
-    scheme, _, inner = path.partition("://") if is_remote(path) else ("", "", path)
-    if scheme and "@" in inner.partition("/")[0]:
-        raise RequestError(
-            f"A {scheme}:// path holds credentials, which would reach the manifest and the log. "
-            "Give them through the environment instead."
-        )
-    return _filesystem(scheme, os.environ.get(_ENDPOINTS.get(scheme, ""))), inner
+    if not is_remote(path):
+        return _DISK, path
+    scheme, inner = scheme_of(path), path.partition("://")[2]
+    return _store(scheme, inner.partition("/")[0], endpoint(scheme)), inner
 
 
 @functools.cache
-def _filesystem(scheme: str, endpoint: str | None) -> fs.FileSystem:
-    if not scheme:
-        return fs.LocalFileSystem()
+def _store(scheme: str, bucket: str, endpoint: str | None) -> fs.FileSystem:
     if scheme == "s3":
-        return fs.S3FileSystem(endpoint_override=endpoint)
-    if scheme == "gs" and endpoint:
-        url = urlsplit(endpoint)
-        return fs.GcsFileSystem(anonymous=True, scheme=url.scheme, endpoint_override=url.netloc)
-    if scheme == "gs":
-        return fs.GcsFileSystem()
-    raise RequestError(f"{scheme}:// is not supported. Use a local path, gs:// or s3://.")
+        # Arrow does not follow a bucket to its region. A delayed open makes a small file one PUT.
+        region = None if endpoint else fs.resolve_s3_region(bucket)
+        return fs.S3FileSystem(region=region, endpoint_override=endpoint, allow_delayed_open=True)
+    if not endpoint:
+        return fs.GcsFileSystem(retry_time_limit=_PATIENCE)
+    url = urlsplit(endpoint)
+    return fs.GcsFileSystem(
+        anonymous=True, scheme=url.scheme, endpoint_override=url.netloc, retry_time_limit=_PATIENCE
+    )
 
 
 def stat(path: str) -> fs.FileInfo:
@@ -68,7 +91,18 @@ def list_entries(folder: str, recursive: bool = False) -> dict[str, fs.FileInfo]
     """What a folder holds, by relative path and in order. An absent folder holds nothing."""
     filesystem, inner = locate(folder)
     found = filesystem.get_file_info(fs.FileSelector(inner, True, recursive))
+    if folder.startswith("s3://"):
+        found = list(map(_to_the_second, found))
     return {f.path[len(inner) :].lstrip("/"): f for f in sorted(found, key=lambda f: f.path)}
+
+
+def _to_the_second(info: fs.FileInfo) -> fs.FileInfo:
+    """S3's API lists times to the millisecond, but `stat` gets them to the second."""
+    if not info.is_file:
+        return info
+    return fs.FileInfo(
+        info.path, info.type, mtime_ns=info.mtime_ns // 10**9 * 10**9, size=info.size
+    )
 
 
 def list_files(folder: str) -> dict[str, fs.FileInfo]:
@@ -101,6 +135,12 @@ def write_bytes(path: str, *pieces: bytes | pa.Buffer) -> None:
         os.replace(partial, path)
     finally:
         delete(partial)
+
+
+def copy(source: str, target: str) -> None:
+    """Within one store, which does the copying itself."""
+    filesystem, inner = locate(source)
+    filesystem.copy_file(inner, locate(target)[1])
 
 
 def move(source: str, target: str) -> None:

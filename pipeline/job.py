@@ -17,10 +17,12 @@ from scorebeam.models import storage
 from scorebeam.models.errors import ScorebeamError
 from scorebeam.pipeline import gates
 from scorebeam.pipeline.commit import JobCommitter
+from scorebeam.pipeline.drift import Monitor
 from scorebeam.pipeline.lock import Claim, lock_folder
 from scorebeam.pipeline.progress import Progress, watching
 from scorebeam.pipeline.runners import Runner, choose_runner
 from scorebeam.pipeline.settings import JobSettings
+from scorebeam.pipeline.verdict import ReportingCommitter
 from scorebeam.transforms.folder import Manifest, OutputFolder
 from scorebeam.transforms.formats.base import InputFile
 from scorebeam.transforms.ledger import digest
@@ -41,6 +43,7 @@ class Plan:
     facts: Mapping[str, Any]
     build: Callable[[Any, Collection[str]], Any]
     """Given a pipeline and the names of finished work, adds the steps that give the batches."""
+    monitor: Monitor | None = None
 
 
 class Job(ABC):
@@ -73,7 +76,7 @@ class Job(ABC):
 
 
 class Outcome(NamedTuple):
-    status: Literal["done", "already done", "planned"]
+    status: Literal["done", "already done", "planned", "submitted"]
     manifest: Manifest
     rows_reused: int = 0
 
@@ -86,11 +89,13 @@ def run_job(
     runner = choose_runner(settings)
     if settings.dry_run:
         return _dry_run(make_job(settings, folder))
-    with lock_folder(folder.path) as claim:
+    with lock_folder(folder.path, settings.beam_options) as claim:
         folder.roll_forward()
         job = make_job(settings, folder)
         if manifest := folder.check_free(job.identity, settings.overwrite, "--overwrite"):
             storage.delete_folder(folder.staging().folder)
+            if runner.makes_template:  # Dataflow takes a launch that leaves no job for a failure.
+                runner.run(_nothing_to_do)
             return Outcome("already done", manifest)
         return _execute(job, job.plan(), claim, runner, progress, started)
 
@@ -124,15 +129,26 @@ def _execute(
         suffix=settings.format,
         facts=_facts(job, plan),
         started=started,
+        monitor=plan.monitor,
     )
-    write = WriteBatches(committer, settings.format, spreadsheet_safe=settings.spreadsheet_safe)
-    with watching(staging, groups, sum(file.size for file in job.inputs), progress):
-        runner.run(lambda pipeline: plan.build(pipeline, frozenset(finished)) | write)
+    reporting = ReportingCommitter(committer, folder, claim, job.identity, runner.outlives_launcher)
+    write = WriteBatches(reporting, settings.format, spreadsheet_safe=settings.spreadsheet_safe)
+    input_bytes = sum(file.size for file in job.inputs)
+    with watching(staging, groups, input_bytes, progress), reporting.raising_verdict():
+        runner.run(lambda begin: plan.build(begin, frozenset(finished)) | write, claim.hand_to)
+    if runner.makes_template:
+        return Outcome("submitted", {"job": job.identity, **committer.facts})
     manifest = folder.result_of(job.identity)
     if manifest is None:
         raise ScorebeamError(f"The runner ended without committing {folder.path}. Run again.")
     reused = {r.name: r for chain in finished.values() for r in chain}.values()
     return Outcome("done", manifest, sum(receipt.tally.rows_written for receipt in reused))
+
+
+def _nothing_to_do(pipeline: Any) -> None:
+    from scorebeam.transforms.graph import Start
+
+    pipeline | Start([], width=1)
 
 
 def _facts(job: Job, plan: Plan) -> dict[str, Any]:

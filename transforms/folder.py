@@ -149,7 +149,9 @@ class OutputFolder:
             for name, source in journal["moves"].items()
             if source in staged
         }
-        storage.each(lambda target: storage.move(sources[target], target), list(sources))
+        # A store has no rename, and deletes the whole staging folder faster than file by file.
+        place = storage.copy if storage.is_remote(self.path) else storage.move
+        storage.each(lambda target: place(sources[target], target), list(sources))
         storage.write_bytes(f"{self.path}/{MANIFEST}", _as_json(journal["manifest"]))
         if journal["moves"].keys() <= storage.list_files(self.path).keys():
             storage.write_bytes(f"{self.path}/{SUCCESS}", b"")

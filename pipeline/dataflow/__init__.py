@@ -1,0 +1,1 @@
+"""Google Cloud Dataflow: its API, and the runner that submits to it."""

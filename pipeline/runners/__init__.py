@@ -1,0 +1,52 @@
+"""Hands a graph to the Beam runner that the settings name."""
+
+from scorebeam.models import storage
+from scorebeam.models.errors import RequestError
+from scorebeam.models.model import usable_cores
+from scorebeam.pipeline.runners.base import Runner
+from scorebeam.pipeline.runners.flags import check_flags
+from scorebeam.pipeline.settings import JobSettings, RunnerSettings
+from scorebeam.transforms.folder import OutputFolder
+
+__all__ = ["Runner", "choose_runner"]
+
+
+def choose_runner(settings: RunnerSettings) -> Runner:
+    """Refuses what cannot work before anything is read or written."""
+    kind = settings.runner.rpartition(".")[2].lower().removesuffix("runner")
+    workers = settings.workers or usable_cores()
+    if kind == "dask":
+        from scorebeam.pipeline.runners.dask import DaskRunner
+
+        runner = DaskRunner.of([*_model_staging(settings), *settings.beam_options], workers)
+        check_flags(settings)  # Only now are Dask's among them.
+        return runner
+    check_flags(settings)
+    if kind in ("direct", "fnapi"):
+        # Beam's own DirectRunner would first try to download Prism.
+        name = "apache_beam.runners.portability.fn_api_runner.FnApiRunner"
+        return Runner(name, [f"--direct_num_workers={workers}", *settings.beam_options])
+    if kind == "dataflow":
+        from scorebeam.pipeline.dataflow.runner import DataflowRunner
+
+        return DataflowRunner.of(settings)
+    from apache_beam.options.pipeline_options import PortableOptions
+    from apache_beam.runners import create_runner
+
+    from scorebeam.pipeline.runners.portable import PortableRunner
+
+    try:
+        create_runner(settings.runner)
+    except (ImportError, ValueError) as error:
+        raise RequestError(f"--runner cannot be {settings.runner}: {error}") from None
+    if kind == "portable" and not PortableOptions(settings.beam_options).job_endpoint:
+        raise RequestError("The PortableRunner needs --job_endpoint HOST:PORT.")
+    return PortableRunner(settings.runner, [*_model_staging(settings), *settings.beam_options])
+
+
+def _model_staging(settings: RunnerSettings) -> list[str]:
+    """Workers that share a bucket with the launcher may share no disk with it."""
+    if isinstance(settings, JobSettings):
+        folder = OutputFolder(storage.absolute(settings.output)).staging().folder
+        return [f"--temp_location={folder}"] * storage.is_remote(folder)
+    return []

@@ -1,0 +1,63 @@
+"""What every runner does: build the graph, run it, and give back the error that a step raised."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from scorebeam.models.errors import RequestError
+from scorebeam.pipeline.dataflow.service import DataflowJob
+from scorebeam.pipeline.verdict import original_error
+
+Build = Callable[[Any], object]
+OnLaunch = Callable[[DataflowJob], None]
+
+
+@dataclass(frozen=True)
+class Runner:
+    name: str
+    flags: list[str]
+
+    outlives_launcher = False
+    """The job holds the lock itself, and so has to release it."""
+    makes_template = False
+    """`run` only describes the job, for a service to start."""
+
+    def run(self, build: Build, on_launch: OnLaunch = lambda job: None) -> None:
+        """`on_launch` is told of a Dataflow job before its submission, and again with its ID."""
+        try:
+            self._run(build, on_launch)
+        except Exception as error:
+            raise original_error(error) from None
+
+    def _run(self, build: Build, on_launch: OnLaunch) -> None:
+        # This warns that threads cannot run in parallel, but ours spend their time without the GIL.
+        logging.getLogger("apache_beam.runners.portability.fn_api_runner.fn_runner").addFilter(
+            _not_about_threads
+        )
+        with self._pipeline(build) as pipeline:
+            pipeline.run().wait_until_finish()
+
+    @contextlib.contextmanager
+    def _pipeline(self, build: Build) -> Iterator[Any]:
+        import apache_beam as beam
+        from apache_beam.options.pipeline_options import PipelineOptions
+
+        with self._more_flags() as more:
+            options = PipelineOptions(["--no_save_main_session", *self.flags, *more])
+            try:
+                pipeline = beam.Pipeline(self.name, options)
+            except ValueError as error:
+                raise RequestError(f"Beam refuses the options. {error}") from None
+            build(pipeline)
+            yield pipeline
+
+    @contextlib.contextmanager
+    def _more_flags(self) -> Iterator[list[str]]:
+        """Flags that name something which lasts only as long as the run."""
+        yield []
+
+
+def _not_about_threads(record: logging.LogRecord) -> bool:
+    return "direct_num_workers" not in record.getMessage()

@@ -1,0 +1,67 @@
+"""Runs on a Dask cluster, or on one of its own on this machine."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from scorebeam.models.errors import RequestError, ScorebeamError, import_extra
+from scorebeam.pipeline.runners.base import Build, OnLaunch, Runner
+
+
+@dataclass(frozen=True)
+class DaskRunner(Runner):
+    workers: int
+
+    @classmethod
+    def of(cls, flags: list[str], workers: int) -> "DaskRunner":
+        import_extra("distributed", "dask", "--runner DaskRunner")
+        import_extra("apache_beam.runners.dask.dask_runner", "dask", "--runner DaskRunner")
+        return cls("apache_beam.runners.dask.dask_runner.DaskRunner", flags, workers)
+
+    def _run(self, build: Build, on_launch: OnLaunch) -> None:
+        from distributed import KilledWorker
+
+        with self._pipeline(build) as pipeline:
+            try:
+                result = pipeline.run()
+            except OSError as error:
+                raise RequestError(f"No Dask scheduler answers ({error}). Start one.") from None
+            try:
+                result.wait_until_finish()
+            except KilledWorker as error:
+                raise ScorebeamError(
+                    f"One task killed {error.allowed_failures + 1} Dask workers, probably for want "
+                    "of memory. See their logs.\nGive them more, or lower --split-bytes."
+                ) from None
+            finally:
+                result.client.close()
+
+    @contextlib.contextmanager
+    def _more_flags(self) -> Iterator[list[str]]:
+        from apache_beam.runners.dask.dask_runner import DaskOptions
+
+        given = DaskOptions(self.flags)
+        # Beam's default would put 128 splits in one task.
+        flags = [] if given.npartitions or given.partition_size else ["--dask_partition_size=1"]
+        if given.address or given.scheduler_file:
+            yield flags
+        else:
+            with local_cluster(self.workers) as cluster:
+                yield [*flags, f"--dask_client_address={cluster.scheduler_address}"]
+
+
+def local_cluster(workers: int) -> Any:
+    """Listens on loopback alone, since whoever reaches a Dask port can run any code."""
+    from distributed import LocalCluster
+
+    return LocalCluster(
+        n_workers=workers,
+        threads_per_worker=1,
+        host="127.0.0.1",
+        dashboard_address=None,
+        scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},
+        silence_logs=logging.CRITICAL,
+        preload=["scorebeam.pipeline.runners.one_thread"],
+    )

@@ -1,0 +1,77 @@
+"""Brings a failure back from a worker, so that it reads and exits the same on every runner."""
+
+import contextlib
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from scorebeam.models.errors import DataError, LockedError, RequestError, ScorebeamError
+from scorebeam.pipeline.lock import Claim
+from scorebeam.transforms.folder import Committer, Manifest, OutputFolder
+from scorebeam.transforms.staging import Receipt, Staging
+
+VERDICT = "_staging/verdict"
+_KINDS = (ScorebeamError, RequestError, DataError, LockedError)
+# The last line of a traceback, once Beam has added the step's name.
+_RAISED = re.compile(
+    rf"{re.escape(ScorebeamError.__module__)}\.(\w+): "
+    r"((?:(?!Traceback \(most recent).)*?) \[while running '",
+    re.DOTALL,
+)
+
+
+@dataclass(frozen=True)
+class ReportingCommitter(Committer):
+    """Leaves the reason for not committing in the folder, where no runner can reword it."""
+
+    committer: Committer
+    folder: OutputFolder
+    claim: Claim
+    job: str
+    releases_lock: bool
+
+    @property
+    def staging(self) -> Staging:
+        return self.committer.staging
+
+    def check_may_write(self) -> None:
+        self.committer.check_may_write()
+
+    def commit(self, receipts: Sequence[Receipt]) -> Manifest:
+        try:
+            manifest = self.committer.commit(receipts)
+        except LockedError:
+            # A runner may repeat a commit that has succeeded, and released the lock.
+            if done := self.folder.result_of(self.job):
+                return done
+            raise
+        except ScorebeamError as error:
+            verdict = {"run": self.claim.token, "exit_code": error.exit_code, "error": str(error)}
+            self.folder.write_json(VERDICT, verdict)
+            raise
+        if self.releases_lock:
+            self.claim.release()
+        return manifest
+
+    @contextlib.contextmanager
+    def raising_verdict(self) -> Iterator[None]:
+        """For the launcher: this run's verdict takes the place of the runner's own error."""
+        try:
+            yield
+        except Exception as error:
+            verdict = self.folder.read_json(VERDICT)
+            if not verdict or verdict["run"] != self.claim.token or isinstance(error, _KINDS[1:]):
+                raise
+            kind = next(kind for kind in _KINDS if kind.exit_code == verdict["exit_code"])
+            raise kind(verdict["error"]) from None
+
+
+def original_error(error: BaseException) -> BaseException:
+    """Beam raises a copy of a step's error with the step's name added, or from afar its text."""
+    if "[while running" not in str(error):
+        return error
+    if isinstance(error.__context__, ScorebeamError | OSError):
+        return error.__context__
+    kinds = {kind.__name__: kind for kind in _KINDS}
+    raised = [kinds[name](text) for name, text in _RAISED.findall(str(error)) if name in kinds]
+    return raised[-1] if raised else error
