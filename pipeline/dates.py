@@ -32,6 +32,8 @@ def each_day(settings: Day) -> list[Day]:
             f"--date cannot be {settings.date}: give the earlier day first, and at most "
             f"{MAX_DAYS:,} days."
         )
+    if dots and any(flag.startswith("--template_location") for flag in settings.beam_options):
+        raise RequestError("A template holds one day's job. Give --date a single day.")
     days = [_on(settings, start + timedelta(offset)) for offset in range((end - start).days + 1)]
     if len({day.output for day in days}) < len(days):
         raise RequestError("Each day needs a folder of its own. Put {date} in --output.")

@@ -35,6 +35,9 @@ class Needs:
     def draft(self) -> Projection:
         return Projection(
             features={self.bind.get(f.name, f.name): f.type for f in self.features},
+            labels={
+                self.bind.get(f.name, f.name): f.categories for f in self.features if f.categories
+            },
             carried=dict.fromkeys([*self.key, *self.forward]),
             parsed_by_model=self.parsed_by_model,
         )

@@ -53,7 +53,8 @@ class YdfModel(Model):
 
     def describe(self) -> dict[str, Any]:
         facts = {"learner": self._forest.name(), "task": self._forest.task().name}
-        return {"kind": "YDF", "engine": "ydf", **facts}
+        classes = {"classes": self._classes.to_pylist()} if len(self._classes) else {}
+        return {"kind": "YDF", "engine": "ydf", **facts, **classes}
 
     def score(self, features: pa.RecordBatch) -> pa.RecordBatch:
         data = {i.feature.name: i.encode(features[i.feature.name]) for i in self._inputs}

@@ -35,6 +35,8 @@ class TreeModel(Model):
         available = [*default, "margin", "leaves", *(["contributions"] if library else [])]
         self._outputs = options.choose_outputs(available, default)
         self._facts = {"kind": facts["kind"], "engine": "scorebeam"} | facts
+        if head.class_labels is not None:
+            self._facts["classes"] = head.class_labels.to_pylist()
         self._engine: Scorer | Library
         if forest is not None:
             self._engine = Scorer(forest)

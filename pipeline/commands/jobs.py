@@ -7,9 +7,9 @@ from typing import Any
 from scorebeam.models import storage
 from scorebeam.models.errors import ScorebeamError
 from scorebeam.pipeline.commands.display import print_table, printable, say, showing_progress
-from scorebeam.pipeline.commands.inspect import notes_on
 from scorebeam.pipeline.dates import days_failed, each_day, is_range, run_days
 from scorebeam.pipeline.job import Job, Outcome, run_job
+from scorebeam.pipeline.report.notes import notes_on
 from scorebeam.pipeline.settings import JobSettings, RejoinSettings, ScoreSettings
 
 
@@ -41,6 +41,8 @@ def _run(
         print(json.dumps(_summary(day, outcome) | outcome.manifest))
     elif outcome.status == "planned":
         _print_plan(outcome.manifest, day)
+    elif outcome.status == "submitted":
+        print(f"Wrote the template of a job that will commit {day.output}.")
     else:
         print(_closing_line(outcome, day.output, did))
         for note in notes_on(outcome.manifest):

@@ -238,12 +238,16 @@ def test_a_forwarded_name_that_clashes_with_a_prediction_is_refused(score, tmp_p
         assert (run.code, '"prediction" clashes' in run.err) == (2, True)
 
 
-def test_unseen_labels_are_counted_in_the_manifest(score, tmp_path, out):
-    frame = pd.DataFrame({"city": pd.Categorical(["a", "b"] * 20)})
+def test_unseen_labels_are_counted_and_padded_ones_are_recognised(score, tmp_path, out):
+    frame = pd.DataFrame({"city": pd.Categorical(["a", "b", None] * 20)})
     data = xgboost.DMatrix(frame, frame.city == "a", enable_categorical=True)
     xgboost.train({"nthread": 1}, data, 2).save_model(tmp_path / "model.json")
-    (tmp_path / "rows.csv").write_text("id,city\n1,a\n2,new\n3,\n4,newer\n")
-    assert score(tmp_path / "rows.csv", model=tmp_path / "model.json").code == 0
+    (tmp_path / "rows.csv").write_text("id,city\n1,a\n2,new\n3,\n4,newer\n5, a \n")
+    assert (
+        score(tmp_path / "rows.csv", "--forward", "city", model=tmp_path / "model.json").code == 0
+    )
     assert manifest_in(out)["unseen_categories"] == {"city": 2}
     scores = scores_in(out)
     assert scores["2"] == scores["3"] == scores["4"]
+    assert scores["5"] == scores["1"] != scores["3"]
+    assert pq.read_table(out)["city"][4].as_py() == " a "

@@ -139,7 +139,7 @@ def test_damaged_bytes_give_rows_or_a_clear_error_and_no_kernel_reads_out_of_bou
     )
     assert run.returncode == 0, run.stderr.decode()[-3000:]
     outcomes = json.loads(run.stdout)
-    assert all(counts["read"] + counts["refused"] >= 200 for counts in outcomes.values())
+    assert [sum(counts.values()) for counts in outcomes.values()] == [300] * 8
     assert outcomes["example"]["read"] > 100
 
 

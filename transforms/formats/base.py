@@ -20,7 +20,7 @@ MAX_BATCH_ROWS = 262_144
 
 
 def number_column(name: str) -> str:
-    """Where a reader puts a feature's numbers when the column's text is forwarded too."""
+    """Where a reader puts a feature's tidied values, since the cells may be forwarded as they are."""
     return f"\0number:{name}"
 
 
@@ -61,6 +61,8 @@ class Projection:
 
     features: Mapping[str, pa.DataType] = field(default_factory=dict)
     """Columns for a model, which converts them; the types guide formats that have none."""
+    labels: Mapping[str, tuple[str | int | float, ...]] = field(default_factory=dict)
+    """The known labels of the categorical ones."""
     carried: Mapping[str, pa.DataType | None] = field(default_factory=dict)
     """Columns that go to the output, and their types there once those are settled."""
     everything: bool = False

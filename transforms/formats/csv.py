@@ -1,7 +1,7 @@
 """CSV as programs and spreadsheets save it. Forwarded cells stay text; features are numbers."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -57,6 +57,12 @@ class CsvReader(RecordReader):
             for name in self._numbers:
                 if table[name].type == pa.string():
                     table = table.append_column(number_column(name), _with_points(table[name]))
+        for name in text.keys() - self._numbers.keys():
+            labels = self.projection.labels.get(name) or self.projection.labels.get(
+                name.replace(" ", "_")
+            )
+            if labels and (cells := _without_padding(table[name], labels)) is not None:
+                table = table.append_column(number_column(name), cells)
         yield Chunk(table, bad_rows, empty_rows=block.empty_rows)
 
     def _parse_as_text(
@@ -153,6 +159,18 @@ class CsvReader(RecordReader):
                 "thousands must not be grouped."
             )
         return mark
+
+
+def _without_padding(text: pa.ChunkedArray, labels: Sequence[object]) -> pa.ChunkedArray | None:
+    """Trims the cells that are labels only when trimmed. None if there are no such cells."""
+    known = pa.array(map(str, labels), pa.string())
+    cells = text.unique()
+    padded = cells.filter(
+        pc.and_not(pc.is_in(pc.utf8_trim_whitespace(cells), known), pc.is_in(cells, known))
+    )
+    if not len(padded):
+        return None
+    return pc.if_else(pc.is_in(text, padded), pc.utf8_trim_whitespace(text), text)
 
 
 def _with_points(text: pa.ChunkedArray) -> pa.ChunkedArray:
