@@ -14,8 +14,10 @@ from importlib.metadata import version
 from typing import Any, NamedTuple
 
 from scorebeam.models.errors import RequestError, ScorebeamError
+from scorebeam.pipeline import stopping
 from scorebeam.pipeline.commands.display import say
 from scorebeam.pipeline.config import load_settings
+from scorebeam.pipeline.evaluation.settings import EvaluateSettings
 from scorebeam.pipeline.options import Option, Settings, flag, split_names
 from scorebeam.pipeline.settings import InspectSettings, RejoinSettings, ScoreSettings
 from scorebeam.pipeline.training.settings import TrainSettings
@@ -32,6 +34,7 @@ COMMANDS = [
     Command(ScoreSettings, "jobs:score", "score rows with one or more models"),
     Command(RejoinSettings, "jobs:rejoin", "join predictions to their inputs by key"),
     Command(TrainSettings, "train:train", "train boosted trees"),
+    Command(EvaluateSettings, "evaluate:evaluate", "judge and compare models on labelled rows"),
     Command(InspectSettings, "inspect:inspect", "describe a model or an output folder"),
 ]
 _TOPICS = ["required", "results", "model", "input", "running"]
@@ -139,5 +142,7 @@ def _stop(number: int, frame: object) -> None:
     show_cursor = "\x1b[?25h" if sys.stderr.isatty() else ""
     resume = " Finished work is kept: run the same command again to resume."
     message = "Stopped." + resume * (sys.argv[1:2] in (["score"], ["rejoin"]))
+    if stopping.consequences:
+        message = f"Stopped waiting. {stopping.consequences[-1]}"
     os.write(2, f"{show_cursor}\n{message}\n".encode())
     os._exit(128 + number)

@@ -1,7 +1,8 @@
 """How far a run's scores and features have moved from an earlier run's."""
 
 import math
-from collections.abc import Collection, Mapping
+import re
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -60,7 +61,7 @@ class Baseline:
             problem = f"has no {STATISTICS}"
         elif not statistics.rows:
             problem = "holds a run that scored no rows"
-        elif not (statistics.scores.keys() & scores or statistics.features.keys() & features):
+        elif not (_outputs(statistics) & {*scores} or statistics.features.keys() & features):
             problem = "shares no score and no feature with this job"
         else:
             return cls(folder.path, statistics)
@@ -114,24 +115,29 @@ class Monitor:
         return Findings(statistics, self.baseline, self.max_drift, drifts)
 
 
+def _outputs(statistics: Statistics) -> set[str]:
+    return {re.sub(r"\[\w+\]$", "", name) for name in statistics.scores}
+
+
 def _compare_all(
     role: Literal["score", "feature"], before: Mapping[str, Column], now: Mapping[str, Column]
 ) -> list[Drift]:
     drifts = []
     for name in filter(before.__contains__, now):
         pair = before[name], now[name]
-        shares = _bin_shares(*pair)
-        floored = np.maximum(shares, _LEAST_SHARE)
+        floored = np.maximum(_bin_shares(*pair, say=(1, 0)), _LEAST_SHARE)
         psi = float(np.sum((floored[1] - floored[0]) * np.log(floored[1] / floored[0])))
-        counts = shares * [[column.sampled] for column in pair]
+        # Bins cut to fit one small sample would make any other look different.
+        values = [column.sampled * (1 - column.missing_share) + 1e-9 for column in pair]
+        counts = _bin_shares(*pair, say=values) * [[column.sampled] for column in pair]
         drifts.append(Drift(name, role, psi, _beyond_chance(counts), _vanished(*pair)))
     return drifts
 
 
-def _bin_shares(before: Column, now: Column) -> Floats:
-    """A row for each run. The last bin is that of missing values."""
+def _bin_shares(before: Column, now: Column, say: Sequence[float]) -> Floats:
+    """A row for each run, whose `say` in the cuts is given. The last bin is of missing values."""
     if before.numbers and now.numbers:
-        present = _decile_shares(before.numbers, now.numbers)
+        present = _decile_shares(before.numbers, now.numbers, say)
     elif before.labels and now.labels:
         present = _label_shares(before.labels, now.labels)
     else:
@@ -140,19 +146,18 @@ def _bin_shares(before: Column, now: Column) -> Floats:
     return np.hstack([present * (1 - missing), missing])
 
 
-def _decile_shares(before: Numbers, now: Numbers) -> Floats:
-    """Cuts at the baseline's deciles. A value that fills a tenth by itself has its own bin."""
-    sketches = before.sketch(), now.sketch()
-    shift = max(sketch.shift for sketch in sketches)
-    keys, places = np.unique(sketches[0].keys_at(shift), return_inverse=True)
-    shares = np.bincount(places, sketches[0].weights) / sketches[0].weights.sum()
-    deciles = keys[np.searchsorted(np.cumsum(shares), np.arange(1, _BINS) / _BINS - 1e-9)]
-    last_keys = np.union1d(deciles, keys[shares >= 1 / _BINS] - 1)
-    binned = [
-        np.bincount(np.searchsorted(last_keys, s.keys_at(shift)), s.weights, len(last_keys) + 1)
-        for s in sketches
+def _decile_shares(before: Numbers, now: Numbers, say: Sequence[float]) -> Floats:
+    """A value that fills a tenth by itself has a bin of its own."""
+    shift = max(before.shift, now.shift)
+    runs = [
+        (s.keys_at(shift), s.weights / s.weights.sum()) for s in (before.sketch(), now.sketch())
     ]
-    return np.array([weights / weights.sum() for weights in binned])
+    keys, places = np.unique(np.concatenate([keys for keys, _ in runs]), return_inverse=True)
+    votes = [shares * own / sum(say) for (_, shares), own in zip(runs, say, strict=True)]
+    mixed = np.bincount(places, np.concatenate(votes))
+    deciles = keys[np.searchsorted(np.cumsum(mixed), np.arange(1, _BINS) / _BINS - 1e-9)]
+    lasts = np.union1d(deciles, keys[mixed >= 1 / _BINS] - 1)
+    return np.array([np.bincount(np.searchsorted(lasts, k), w, len(lasts) + 1) for k, w in runs])
 
 
 def _label_shares(before: Labels, now: Labels) -> Floats:

@@ -6,8 +6,6 @@ from functools import partial
 from posixpath import dirname
 from typing import Any
 
-import pyarrow as pa
-
 from scorebeam.models import storage
 from scorebeam.models.errors import RequestError
 from scorebeam.pipeline import gates
@@ -20,7 +18,7 @@ from scorebeam.transforms.model_spec import ModelSpec, pin_models
 from scorebeam.transforms.scorer import Scorer
 from scorebeam.transforms.source import SOURCE_COLUMNS, Source
 from scorebeam.transforms.splits import group_files
-from scorebeam.transforms.statistics.observing import Observer, score_names
+from scorebeam.transforms.statistics.observing import Observer
 
 
 class ScoreJob(Job):
@@ -69,15 +67,14 @@ class ScoreJob(Job):
                 ],
             },
             build=build,
-            monitor=self._monitor(observer, schema),
+            monitor=self._monitor(observer),
         )
 
-    def _monitor(self, observer: Observer, schema: pa.Schema) -> Monitor:
+    def _monitor(self, observer: Observer) -> Monitor:
         baseline = None
         if self.settings.baseline:
-            scores = {name for s in observer.scores for name in score_names(schema.field(s))}
             features = {feature.name for feature in observer.features}
-            baseline = Baseline.load(self.settings.baseline, scores, features)
+            baseline = Baseline.load(self.settings.baseline, observer.scores, features)
         return Monitor(observer.features, baseline, self.settings.max_drift)
 
     def _pin(self, asked: dict[str, str]) -> tuple[ModelSpec, ...]:

@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from scorebeam.models.errors import DataError, LockedError, RequestError, ScorebeamError
     from scorebeam.models.loading import load_model
     from scorebeam.pipeline.api import rejoin, score
+    from scorebeam.pipeline.evaluation.api import evaluate
     from scorebeam.pipeline.training.api import train
 
 __all__ = [
@@ -14,6 +15,7 @@ __all__ = [
     "LockedError",
     "RequestError",
     "ScorebeamError",
+    "evaluate",
     "load_model",
     "rejoin",
     "score",
@@ -25,6 +27,7 @@ _HOMES = {
     "LockedError": "models.errors",
     "RequestError": "models.errors",
     "ScorebeamError": "models.errors",
+    "evaluate": "pipeline.evaluation.api",
     "load_model": "models.loading",
     "rejoin": "pipeline.api",
     "score": "pipeline.api",

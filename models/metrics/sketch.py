@@ -46,7 +46,8 @@ class Sketch(NamedTuple):
     def bounds(self) -> tuple[Floats, Floats]:
         """The least and the greatest value that each bucket could hold."""
         first = self.keys << self.shift
-        return _values_of(first), _values_of(first + ((1 << self.shift) - 1))
+        last = first + ((1 << self.shift) - 1)
+        return _values_of(first), _values_of(last - (last == -1))  # That would be -0.0.
 
 
 def _keys_of(rising: npt.NDArray[Any]) -> Keys:

@@ -15,7 +15,7 @@ from scorebeam.transforms.statistics.stored import Numbers
 
 COLORS = ["#2563eb", "#ea580c", "#059669", "#9333ea", "#db2777", "#0891b2", "#a16207"]
 _GREY = "#94a3b8"
-_WIDTH = 520
+_PAGE_WIDTH = 1080
 _MOST_BARS = 40
 _TAIL = 0.005
 _LONGEST_NAME = 24
@@ -33,9 +33,12 @@ class _Axis(NamedTuple):
     name: str | None = None
 
     @classmethod
-    def around(cls, low: float, high: float, spell: Callable[[float], str]) -> "_Axis":
-        rough = max((high - low) / 5, abs(low) * 1e-9, 1e-300) if high > low else abs(low) / 4 or 1
-        unit = 10.0 ** math.floor(math.log10(max(rough, 1e-300)))
+    def around(
+        cls, low: float, high: float, spell: Callable[[float], str], least_step: float = 0
+    ) -> "_Axis":
+        rough = max((high - low) / 5, abs(low) * 1e-9) if high > low else abs(low) / 4 or 1
+        rough = max(rough, least_step, 1e-300)
+        unit = 10.0 ** math.floor(math.log10(rough))
         step = next(unit * size for size in (1, 2, 5, 10, 20) if unit * size >= rough)
         first = math.floor(low / step)
         return cls(first * step, step, max(math.ceil(high / step) - first, 1), spell)
@@ -51,16 +54,18 @@ class _Axis(NamedTuple):
         )
 
 
-def histogram(now: Numbers | None, before: Numbers | None) -> Markup:
+def histogram(now: Numbers | None, before: Numbers | None, in_row: int = 3) -> Markup:
     """The share of rows in each of equal bins. The outer two also hold the far tails."""
     runs = {name: run for name, run in {"baseline": before, "this run": now}.items() if run}
     low = min(run.quantile(_TAIL) for run in runs.values())
     high = max(run.quantile(1 - _TAIL) for run in runs.values())
-    x = _Axis.around(low, high, _number)
+    # A whole number's bar runs up to the next one.
+    are_whole = all(run.is_whole for run in runs.values())
+    x = _Axis.around(low, high + are_whole, _number, least_step=are_whole)
     rows = min(sum(run.counts) for run in runs.values())
     bars = x.steps * max(int(min(_MOST_BARS, 2 * math.sqrt(rows)) // x.steps), 1)
-    if x.step >= 1 and all(run.is_whole for run in runs.values()):  # Or some bars would be empty.
-        sizes = (n for n in range(bars // x.steps, 0, -1) if x.step % n == 0)
+    if are_whole:  # Or some bars would be empty.
+        sizes = (n for n in range(bars // x.steps, 0, -1) if round(x.step) % n == 0)
         bars = x.steps * next(sizes)
     edges = np.linspace(x.low, x.high, bars + 1)
     shares = {name: _shares(run, edges) for name, run in runs.items()}
@@ -71,7 +76,7 @@ def histogram(now: Numbers | None, before: Numbers | None) -> Markup:
         outline = np.column_stack([sides, np.pad(np.repeat(heights / y.high, 2), 1).clip(0, 1)])
         color = _GREY if name == "baseline" else COLORS[0]
         chart.add_line(outline.tolist(), name=name, stroke_color=color, width=1.5)
-    return _svg(chart, "histogram", 270)
+    return _svg(chart, "histogram", max(_PAGE_WIDTH // in_row, 400), 270 if in_row == 1 else 220)
 
 
 def curves(lines: dict[str, Points], x_name: str, y_name: str, diagonal: str) -> Markup:
@@ -83,7 +88,7 @@ def curves(lines: dict[str, Points], x_name: str, y_name: str, diagonal: str) ->
             short = name[:_LONGEST_NAME] + "…" * (len(name) > _LONGEST_NAME)
             drawn = np.clip([points[0], *points], 0, 1).tolist()  # A lone point shows as a dot.
             chart.add_line(drawn, name=short, stroke_color=COLORS[index % len(COLORS)], width=2.5)
-    return _svg(chart, "curves", 440)
+    return _svg(chart, "curves", _PAGE_WIDTH // 2, 440)
 
 
 def _shares(run: Numbers, edges: Floats) -> Floats:
@@ -106,11 +111,13 @@ def _chart(x: _Axis, y: _Axis) -> leather.Chart:
     return chart
 
 
-def _svg(chart: leather.Chart, kind: str, height: int) -> Markup:
+def _svg(chart: leather.Chart, kind: str, width: int, height: int) -> Markup:
+    # Leather's margin grows with the width, so that above and below is cropped.
+    crop = round(width * leather.theme.margin) - 16
     root = ElementTree.Element(
-        "svg", {"class": f"chart {kind}", "viewBox": f"0 0 {_WIDTH} {height}"}
+        "svg", {"class": f"chart {kind}", "viewBox": f"0 {crop} {width} {height}"}
     )
-    root.append(chart.to_svg_group(_WIDTH, height))
+    root.append(chart.to_svg_group(width, height + 2 * crop))
     for path in root.iter("path"):
         path.set("d", re.sub(r"(\.\d)\d+(?![\dE])", r"\1", path.attrib["d"]))
         path.set("color", path.attrib["stroke"])

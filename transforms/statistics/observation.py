@@ -23,15 +23,12 @@ class PackedScores(BaseModel):
     @classmethod
     def of(cls, scores: npt.NDArray[Any]) -> "PackedScores":
         shift, keys, counts = Sketch.of(scores, SCORE_BUCKETS)
-        # Steps between buckets and counts are small numbers, so they shrink to a byte or two each.
-        steps = np.stack([np.diff(keys, prepend=0), counts.astype(np.int64)])
+        buckets = pack_integers([np.diff(keys, prepend=0), counts.astype(np.int64)])
         low, high = repr(float(scores.min())), repr(float(scores.max()))
-        buckets = base64.b64encode(zlib.compress(steps.tobytes(), 1)).decode()
         return cls(minimum=low, maximum=high, shift=shift, buckets=buckets)
 
     def sketch(self) -> Sketch:
-        data = zlib.decompress(base64.b64decode(self.buckets))
-        steps, counts = np.frombuffer(data, np.int64).reshape(2, -1)
+        steps, counts = unpack_integers(self.buckets).reshape(2, -1)
         return Sketch(self.shift, np.cumsum(steps), counts.astype(np.float64))
 
 
@@ -49,10 +46,19 @@ class Observation(BaseModel):
     """For each other feature, how often the sample holds each label."""
 
 
-def pack(values: Floats) -> str:
+def pack_floats(values: npt.ArrayLike) -> str:
     """An array as one string, which JSON copies far faster than it parses numbers."""
-    return base64.b64encode(values.tobytes()).decode()
+    return base64.b64encode(np.array(values, np.float64).tobytes()).decode()
 
 
-def unpack(packed: str) -> Floats:
+def unpack_floats(packed: str) -> Floats:
     return np.frombuffer(base64.b64decode(packed))
+
+
+def pack_integers(values: npt.ArrayLike) -> str:
+    """These are mostly small, and so shrink to a byte or two each."""
+    return base64.b64encode(zlib.compress(np.array(values, np.int64).tobytes(), 1)).decode()
+
+
+def unpack_integers(packed: str) -> npt.NDArray[np.int64]:
+    return np.frombuffer(zlib.decompress(base64.b64decode(packed)), np.int64)

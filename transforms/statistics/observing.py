@@ -6,7 +6,7 @@ little more than the sorting of its scores.
 
 import zlib
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from posixpath import basename
 from typing import Any
@@ -22,7 +22,12 @@ from scorebeam.models.feature import Feature, is_list, is_number, item_type
 from scorebeam.models.metrics.sketch import Floats
 from scorebeam.transforms.formats.base import EXAMPLE, Projection, number_column
 from scorebeam.transforms.ledger import Span
-from scorebeam.transforms.statistics.observation import Observation, PackedScores, pack
+from scorebeam.transforms.statistics.observation import (
+    Observation,
+    PackedScores,
+    pack_floats,
+    pack_integers,
+)
 
 _MOST_SAMPLED_ROWS, _FEWEST_SAMPLED_ROWS, _SAMPLED_CELLS = 16_384, 4_096, 2**22
 _WIDEST_SCORE = 10
@@ -61,11 +66,11 @@ class Observer:
             scores={
                 name: PackedScores.of(values)
                 for output in self.scores
-                for name, values in _score_values(output, outputs[output])
+                for name, values in _score_values(output, outputs[output]).items()
                 if len(values)
             },
-            missing=pack(np.array(missing, np.float64)),
-            numbers=pack(np.array(numbers, np.float64)),
+            missing=pack_integers(np.rint(missing)),
+            numbers=pack_floats(numbers),
             labels=labels,
         )
 
@@ -112,28 +117,18 @@ def is_score(column: pa.Field) -> bool:
     return is_real and basename(column.name) != "contributions"
 
 
-def score_names(column: pa.Field) -> list[str]:
-    """A short list is a score for each place. Any other is known by its largest value."""
+def _score_values(name: str, column: pa.Array) -> dict[str, npt.NDArray[Any]]:
+    """Short lists of one length are a score for each place. Others go by their largest value."""
     if not is_list(column.type):
-        return [column.name]
-    width = getattr(column.type, "list_size", 0)
-    if 0 < width <= _WIDEST_SCORE and not is_list(column.type.value_type):
-        return [f"{column.name}[{place}]" for place in range(width)]
-    return [f"{column.name}[max]"]
-
-
-def _score_values(name: str, column: pa.Array) -> Iterator[tuple[str, npt.NDArray[Any]]]:
-    names = score_names(pa.field(name, column.type))
-    starts = np.arange(len(column) + 1) if names == [f"{name}[max]"] else None
+        return {name: column.to_numpy(zero_copy_only=False)}
+    starts = np.arange(len(column) + 1)
     while is_list(column.type):
-        if starts is not None:
-            lengths = pc.list_value_length(column).fill_null(0).to_numpy()
-            starts = np.append(0, np.cumsum(lengths))[starts]
-        column = column.flatten()
-    values = column.to_numpy(zero_copy_only=False)
-    if starts is not None:
-        values = np.maximum.reduceat(values, starts[:-1][np.diff(starts) > 0])
-    return zip(names, values.reshape(-1, len(names)).T, strict=True)
+        lengths = pc.list_value_length(column).fill_null(0).to_numpy()
+        starts, column = np.append(0, np.cumsum(lengths))[starts], column.flatten()
+    values, widths = column.to_numpy(zero_copy_only=False), np.diff(starts)
+    if 0 < widths.min() == widths.max() <= _WIDEST_SCORE:
+        return {f"{name}[{place}]": values[place :: widths[0]] for place in range(widths[0])}
+    return {f"{name}[max]": np.maximum.reduceat(values, starts[:-1][widths > 0])}
 
 
 def _present_share(whole: pa.Array, sample: pa.Array, present: int) -> float:

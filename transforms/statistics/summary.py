@@ -10,7 +10,12 @@ import numpy as np
 from scorebeam.models.feature import Feature
 from scorebeam.models.metrics.sketch import Floats, Sketch
 from scorebeam.transforms.ledger import Tally, digest
-from scorebeam.transforms.statistics.observation import SCORE_BUCKETS, Observation, unpack
+from scorebeam.transforms.statistics.observation import (
+    SCORE_BUCKETS,
+    Observation,
+    unpack_floats,
+    unpack_integers,
+)
 from scorebeam.transforms.statistics.observing import is_numeric
 from scorebeam.transforms.statistics.stored import Column, Labels, Numbers, Statistics
 
@@ -30,14 +35,14 @@ def summarize(features: Sequence[Feature], total: Tally) -> Statistics:
     scales = [batch.rows / batch.sampled for batch in seen]
     weights = np.repeat(scales, [batch.sampled for batch in seen])
     sampled = round(rows**2 / np.square(weights).sum())
-    missing = sum(unpack(batch.missing) for batch in seen)
-    numbers = iter(np.hstack([unpack(b.numbers).reshape(-1, b.sampled) for b in seen]))
+    missing = sum(unpack_integers(batch.missing) for batch in seen)
+    numbers = iter(np.hstack([unpack_floats(b.numbers).reshape(-1, b.sampled) for b in seen]))
     labels = zip(*(batch.labels for batch in seen), strict=True)
     columns = {
         feature.name: Column(
             rows=rows,
             sampled=sampled,
-            missing=round(lacking),
+            missing=lacking,
             unseen=total.unseen_categories[feature.name],
             numbers=_numbers(next(numbers), weights) if is_numeric(feature) else None,
             labels=None if is_numeric(feature) else _labels(feature.name, next(labels), scales),

@@ -1,0 +1,50 @@
+"""What statistics and the report add to a job: the command, against itself with both cut out."""
+
+import shutil
+import sys
+from collections.abc import Callable, Iterator
+
+from benchmarks import data
+from benchmarks.measure import WORK, Comparison, Usage, run_command
+
+_WITHOUT = """
+from scorebeam.pipeline import cli, commit, score
+from scorebeam.transforms.scorer import Scorer
+cli.gc.set_threshold(200_000, 50, 100)
+Scorer.plan_statistics = score.ScoreJob._monitor = lambda *_, **__: None
+commit._documents = lambda *_: {}
+cli.main()
+"""
+_WITH = "\n".join(line for line in _WITHOUT.splitlines() if "lambda" not in line)
+_REPEATS = 5
+
+
+def run(wanted: Callable[[str], bool]) -> Iterator[Comparison]:
+    for case, rows, target in ("10M rows", 10_000_000, 0.91), ("1,000 rows", 1_000, None):
+        if wanted(case):
+            ours, bare = _time_both(rows)
+            yield Comparison(
+                case=f"{case}, 50 features, against a baseline",
+                ours=rows / ours.wall,
+                peers={"without statistics and report": rows / bare.wall},
+                target=target,
+                note=f"adds {ours.wall - bare.wall:.2f} s to {bare.wall:.2f} s, "
+                f"and {ours.cpu - bare.cpu:.2f} CPU s to {bare.cpu:.2f}",
+            )
+
+
+def _time_both(rows: int) -> tuple[Usage, Usage]:
+    """The two take turns, and each is given its best time."""
+    baseline, output = WORK / "statistics-baseline", WORK / "statistics-output"
+    job = ["score", "--model", data.tree_model(), "--input", data.parquet_rows(rows), "--key", "id"]
+    run_command(sys.executable, "-c", _WITH, *job, "--output", baseline, "--overwrite")
+    usages: dict[str, list[Usage]] = {_WITH: [], _WITHOUT: []}
+    for program in [*usages] * _REPEATS:
+        shutil.rmtree(output, ignore_errors=True)
+        options = ["--output", output, "--baseline", baseline]
+        usages[program].append(run_command(sys.executable, "-c", program, *job, *options))
+    ours, bare = (
+        Usage(min(u.wall for u in runs), min(u.cpu for u in runs), max(u.peak_bytes for u in runs))
+        for runs in usages.values()
+    )
+    return ours, bare

@@ -1,0 +1,142 @@
+"""The evaluating job: read -> predict, or join -> weigh -> verdict."""
+
+import json
+import tempfile
+import time
+import uuid
+from collections.abc import Callable, Mapping
+from datetime import UTC, datetime
+from functools import partial
+from importlib.metadata import version
+from typing import Any
+
+from scorebeam.models import storage
+from scorebeam.models.candidates import MaterializedReport
+from scorebeam.models.errors import DataError, RequestError, ScorebeamError
+from scorebeam.models.metrics.totals import Metric
+from scorebeam.pipeline.commit import figures_of
+from scorebeam.pipeline.evaluation.choices import choose_judge
+from scorebeam.pipeline.evaluation.settings import EvaluateSettings
+from scorebeam.pipeline.evaluation.sources import from_models, from_predictions
+from scorebeam.pipeline.evaluation.verdict import Jury, pass_gates
+from scorebeam.pipeline.report import EVALUATION, REPORT
+from scorebeam.pipeline.report.pages import evaluation_page
+from scorebeam.pipeline.runners import choose_runner
+from scorebeam.pipeline.settings import JobSettings
+from scorebeam.transforms.evaluation.judging import Evidence
+from scorebeam.transforms.folder import FORMAT_VERSION, OutputFolder
+from scorebeam.transforms.ledger import Tally
+
+CANDIDATES = "_candidates.jsonl"
+_RESULT = "result"
+
+
+def run_evaluation(settings: EvaluateSettings, custom: Mapping[str, Metric]) -> dict[str, Any]:
+    started = time.time()
+    _check_request(settings)
+    runner = choose_runner(settings)
+    if runner.makes_template:
+        raise RequestError("`evaluate` waits for its result. Leave out --template_location.")
+    work = _work_folder(settings)
+    shared = settings.model_dump(include=set(JobSettings.model_fields))
+    job = JobSettings.parse(shared | {"output": work.path})
+    scores = from_models(settings, job) if settings.model else from_predictions(settings, work)
+    models = [dict(model.facts) for model in scores.models]
+    jury = Jury(
+        judge=choose_judge(settings, scores, custom), models=models, best_by=settings.best_by
+    )
+    gate = partial(pass_gates, job, scores.watched, settings.allow_unmatched)
+
+    def build(pipeline: Any) -> None:
+        import apache_beam as beam
+
+        from scorebeam.transforms.evaluation.weigh import Weigh
+
+        evidence = scores.build(pipeline) | Weigh(jury.judge)
+        evidence | "Conclude" >> beam.Map(_conclude, gate, jury, work, started)
+
+    try:
+        runner.run(build)
+        result = _read_result(work)
+    finally:
+        storage.delete_folder(work.path)
+    evaluation = {
+        "format_version": FORMAT_VERSION,
+        "command": settings.command,
+        "scorebeam": version("scorebeam"),
+        "committed_at": datetime.now(UTC).isoformat(timespec="seconds"),
+        **result,
+        "models": [model for model in models if "sha256" in model],
+        "settings": settings.model_dump(mode="json", exclude={"beam_options"}),
+        "inputs": [file._asdict() for file in scores.inputs],
+    }
+    if settings.output:
+        _keep(evaluation, OutputFolder(storage.absolute(settings.output)))
+    return evaluation
+
+
+def _check_request(settings: EvaluateSettings) -> None:
+    if bool(settings.model) == bool(settings.predictions):
+        raise RequestError("Give either --model, or --predictions with --key.")
+    if settings.output:
+        folder = OutputFolder(storage.absolute(settings.output))
+        if storage.stat(folder.path).is_file or folder.manifest():
+            raise RequestError(
+                f"{folder.path} is a file, or holds another job's result. Give --output a folder "
+                "for the evaluation alone."
+            )
+        if not settings.overwrite and storage.exists(f"{folder.path}/{EVALUATION}"):
+            raise RequestError(
+                f"{folder.path} holds an earlier evaluation. Choose another folder, or replace it "
+                "with --overwrite."
+            )
+
+
+def _work_folder(settings: EvaluateSettings) -> OutputFolder:
+    """Where the workers spill a join and leave the result, so all have to reach it."""
+    from apache_beam.options.pipeline_options import GoogleCloudOptions
+
+    temp_location = GoogleCloudOptions(settings.beam_options).temp_location
+    root = storage.absolute(temp_location or settings.output or tempfile.gettempdir())
+    return OutputFolder(f"{root}/_evaluating-{uuid.uuid4().hex}")
+
+
+def _conclude(
+    evidence: Evidence,
+    gate: Callable[[Tally], None],
+    jury: Jury,
+    work: OutputFolder,
+    started: float,
+) -> None:
+    """A failed gate is written too: raised, it would be retried and lost in the runner's logs."""
+    try:
+        gate(evidence.tally)
+        result = jury.verdict(evidence) | figures_of(evidence.tally, started)
+    except DataError as error:
+        result = {"failure": str(error)}
+    work.write_json(_RESULT, result)
+
+
+def _read_result(work: OutputFolder) -> dict[str, Any]:
+    result = work.read_json(_RESULT)
+    if result is None:
+        raise ScorebeamError(
+            f"The workers left no result in {work.path}. Give --temp_location a folder that they "
+            "share with this machine."
+        )
+    if "failure" in result:
+        raise DataError(result["failure"])
+    return result
+
+
+def _keep(evaluation: Mapping[str, Any], folder: OutputFolder) -> None:
+    """The JSON goes first and comes last, so its presence says that the others belong to it."""
+    reports = (MaterializedReport(**report) for report in evaluation["reports"])
+    files = {
+        CANDIDATES: "".join(f"{report.to_json()}\n" for report in reports).encode(),
+        REPORT: evaluation_page(evaluation),
+        EVALUATION: json.dumps(evaluation, indent=2).encode() + b"\n",
+    }
+    storage.delete(f"{folder.path}/{EVALUATION}")
+    for name, data in files.items():
+        storage.write_bytes(f"{folder.path}/{name}", data)

@@ -1,0 +1,127 @@
+"""Where labelled scores come from: models that run now, or earlier predictions joined by key."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from scorebeam.models import storage
+from scorebeam.models.conversion import convert
+from scorebeam.models.errors import RequestError, listed, nearest
+from scorebeam.pipeline.checks import list_inputs, model_options, read_options, score_samples
+from scorebeam.pipeline.evaluation.settings import EvaluateSettings
+from scorebeam.pipeline.rejoin import RejoinJob
+from scorebeam.pipeline.settings import JobSettings, RejoinSettings
+from scorebeam.transforms.folder import OutputFolder
+from scorebeam.transforms.formats.base import InputFile, ReadOptions
+from scorebeam.transforms.inputs import find_inputs
+from scorebeam.transforms.model_spec import pin_models
+from scorebeam.transforms.predicting import predict_batch
+from scorebeam.transforms.scorer import Scorer
+from scorebeam.transforms.source import SOURCE_COLUMNS, Needs, Source
+from scorebeam.transforms.splits import read_sample
+
+
+class Outputs(NamedTuple):
+    facts: Mapping[str, Any]
+    """What a manifest says of the model, with its name."""
+    prefix: str
+    sample: dict[str, pa.Array]
+    """The first rows of its columns, named without the prefix."""
+
+
+class Scores(NamedTuple):
+    inputs: Sequence[InputFile]
+    models: list[Outputs]
+    sample: pa.RecordBatch | None
+    """The first rows with their labels, where those can be had before the run."""
+    watched: frozenset[str]
+    """Features that some row has to turn out to have."""
+    build: Callable[[Any], Any]
+
+
+def from_models(settings: EvaluateSettings, job: JobSettings) -> Scores:
+    inputs = list_inputs(job).files
+    paths = {name: storage.absolute(path) for name, path in settings.model.items()}
+    scorer = Scorer(
+        models=pin_models(paths, model_options(settings)),
+        forward=(*_named_columns(settings), *SOURCE_COLUMNS.names),
+        bind=settings.bind,
+        allow_missing=tuple(settings.allow_missing),
+        always_prefix=True,
+    )
+    scorer = replace(scorer.checked(), key=tuple(dict.fromkeys(settings.key)))
+    try:
+        source = Source.survey(inputs, scorer.needs(), read_options(settings))
+    except RequestError as error:
+        message = str(error).replace("with --forward", "with --label, --weight or --slice")
+        raise RequestError(message) from None
+    score_samples(source, scorer, job)
+    samples = (
+        predict_batch(scorer, read_sample(source, f), rejects=True) for f in source.specimens
+    )
+    first = next(samples)
+    sample = first if first.num_rows else next((s for s in samples if s.num_rows), first)
+    models = []
+    for spec in scorer.models:
+        facts = {"name": spec.name, "path": spec.path, "sha256": spec.sha256}
+        own = set(spec.load().output_schema.names) - set(spec.load().forwarded)
+        columns = [
+            name for name in sample.schema.names if name.removeprefix(f"{spec.name}/") in own
+        ]
+        models.append(_outputs(facts | spec.load().describe(), f"{spec.name}/", sample, columns))
+
+    def build(pipeline: Any) -> Any:
+        from scorebeam.transforms import Predict, ReadBatches
+
+        return pipeline | ReadBatches(source) | Predict(scorer)
+
+    excused = {scorer.bind.get(name, name) for name in scorer.allow_missing}
+    return Scores(inputs, models, sample, source.without_schema.watched - excused, build)
+
+
+def from_predictions(settings: EvaluateSettings, work: OutputFolder) -> Scores:
+    shared = settings.model_dump(include=RejoinSettings.model_fields.keys() - {"output"})
+    job = RejoinJob(RejoinSettings.parse(shared | {"output": work.path}), work)
+    plan = job.plan()
+    for name in _named_columns(settings):
+        if name not in plan.schema.names:
+            close = nearest(name, plan.schema.names)
+            found = (
+                f'The nearest is "{close}".' if close else f"It has {listed(plan.schema.names)}."
+            )
+            raise RequestError(
+                f'The input has no column "{name}". {found}\n'
+                "Name one of its columns with --label, --weight or --slice."
+            )
+    files = find_inputs(plan.facts["predictions"][:1], ReadOptions()).files
+    sample = read_sample(Source.survey(files, Needs(forward_all=True), ReadOptions()), files[0])
+    carried = {*settings.key, *_named_columns(settings)}
+    # Text formats lose the outputs' types, which the plan has recovered.
+    sample = pa.record_batch(
+        {
+            column.name: convert(sample[column.name], column.type).values
+            for column in plan.schema
+            if column.name in sample.schema.names and column.name not in carried
+        }
+    )
+    # Several days' folders list the same candidates, perhaps in several versions.
+    named = {model["name"]: model for model in plan.facts["models"]}
+    prefixed = [n for n in named if any(c.startswith(f"{n}/") for c in sample.schema.names)]
+    models = [_outputs(named[n], f"{n}/", sample, sample.schema.names) for n in prefixed]
+    if len(models) < 2:
+        facts = next(reversed(named.values()), {"name": "predictions"})
+        models = [_outputs(facts, "", sample, sample.schema.names)]
+    return Scores(job.inputs, models, None, frozenset(), lambda begin: plan.build(begin, ()))
+
+
+def _named_columns(settings: EvaluateSettings) -> list[str]:
+    return [settings.label, *filter(None, [settings.weight]), *settings.slice]
+
+
+def _outputs(
+    facts: Mapping[str, Any], prefix: str, sample: pa.RecordBatch, columns: Sequence[str]
+) -> Outputs:
+    own = {name.removeprefix(prefix): sample[name] for name in columns if name.startswith(prefix)}
+    return Outputs(facts, prefix, own)

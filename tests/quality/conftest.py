@@ -1,0 +1,3 @@
+from tests.pipeline.conftest import command, out, score
+
+__all__ = ["command", "out", "score"]

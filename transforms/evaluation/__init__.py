@@ -1,0 +1,1 @@
+"""Judges scores against labels: totals in each batch, merged across workers."""
