@@ -17,9 +17,9 @@ _ROC_RATES = np.linspace(0, 1, 101) ** 2
 
 
 class _Sums(NamedTuple):
-    weight: Floats
-    loss: Floats
-    correct: Floats
+    weight: float
+    loss: float
+    correct: float
     calibration: Floats
     """For each bin of probability: its weight, and the weighted probability and outcome."""
 
@@ -67,7 +67,7 @@ class Classification:
         """Leaves out what is undefined, such as the AUC of rows that are all of one class."""
         weight, loss, correct, (_, predicted, observed) = self.sums
         with_positives = [r.weights for r in self.rankings if r.weights[:, 1].any()]
-        metrics = {}
+        metrics: dict[str, Any] = {}
         if mixed := self._mixed():
             metrics["auc"] = np.mean([_auc(weights) for weights in mixed])
         if with_positives:

@@ -14,7 +14,7 @@ from scorebeam.pipeline.checks import model_options
 from scorebeam.pipeline.commands.display import print_table, printable
 from scorebeam.pipeline.commands.evaluate import print_evaluation
 from scorebeam.pipeline.report import EVALUATION, REPORT
-from scorebeam.pipeline.report.notes import notes_on as notes_on
+from scorebeam.pipeline.report.notes import notes_on
 from scorebeam.pipeline.settings import InspectSettings
 from scorebeam.transforms.folder import Manifest, OutputFolder
 from scorebeam.transforms.statistics.stored import STATISTICS, Statistics

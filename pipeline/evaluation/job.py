@@ -35,8 +35,6 @@ def run_evaluation(settings: EvaluateSettings, custom: Mapping[str, Metric]) -> 
     started = time.time()
     _check_request(settings)
     runner = choose_runner(settings)
-    if runner.makes_template:
-        raise RequestError("`evaluate` waits for its result. Leave out --template_location.")
     work = _work_folder(settings)
     shared = settings.model_dump(include=set(JobSettings.model_fields))
     job = JobSettings.parse(shared | {"output": work.path})

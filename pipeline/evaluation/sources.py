@@ -1,6 +1,6 @@
 """Where labelled scores come from: models that run now, or earlier predictions joined by key."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -9,8 +9,10 @@ import pyarrow as pa
 from scorebeam.models import storage
 from scorebeam.models.conversion import convert
 from scorebeam.models.errors import RequestError, listed, nearest
+from scorebeam.models.feature import is_text
 from scorebeam.pipeline.checks import list_inputs, model_options, read_options, score_samples
 from scorebeam.pipeline.evaluation.settings import EvaluateSettings
+from scorebeam.pipeline.job import Plan
 from scorebeam.pipeline.rejoin import RejoinJob
 from scorebeam.pipeline.settings import JobSettings, RejoinSettings
 from scorebeam.transforms.folder import OutputFolder
@@ -95,17 +97,7 @@ def from_predictions(settings: EvaluateSettings, work: OutputFolder) -> Scores:
                 f'The input has no column "{name}". {found}\n'
                 "Name one of its columns with --label, --weight or --slice."
             )
-    files = find_inputs(plan.facts["predictions"][:1], ReadOptions()).files
-    sample = read_sample(Source.survey(files, Needs(forward_all=True), ReadOptions()), files[0])
-    carried = {*settings.key, *_named_columns(settings)}
-    # Text formats lose the outputs' types, which the plan has recovered.
-    sample = pa.record_batch(
-        {
-            column.name: convert(sample[column.name], column.type).values
-            for column in plan.schema
-            if column.name in sample.schema.names and column.name not in carried
-        }
-    )
+    sample = _first_predictions(plan, leave_out={*settings.key, *_named_columns(settings)})
     # Several days' folders list the same candidates, perhaps in several versions.
     named = {model["name"]: model for model in plan.facts["models"]}
     prefixed = [n for n in named if any(c.startswith(f"{n}/") for c in sample.schema.names)]
@@ -114,6 +106,20 @@ def from_predictions(settings: EvaluateSettings, work: OutputFolder) -> Scores:
         facts = next(reversed(named.values()), {"name": "predictions"})
         models = [_outputs(facts, "", sample, sample.schema.names)]
     return Scores(job.inputs, models, None, frozenset(), lambda begin: plan.build(begin, ()))
+
+
+def _first_predictions(plan: Plan, leave_out: Container[str]) -> pa.RecordBatch:
+    """Text formats lose the outputs' types. A manifest gives them back, or else their values do."""
+    files = find_inputs(plan.facts["predictions"][:1], ReadOptions()).files
+    sample = read_sample(Source.survey(files, Needs(forward_all=True), ReadOptions()), files[0])
+    columns = {}
+    for name, type_ in zip(plan.schema.names, plan.schema.types, strict=True):
+        if name in sample.schema.names and name not in leave_out:
+            columns[name] = convert(sample[name], type_).values
+            if is_text(type_) and not plan.facts["models"]:
+                numbers = convert(columns[name], pa.float64()).values
+                columns[name] = numbers if numbers.null_count < len(numbers) else columns[name]
+    return pa.record_batch(columns)
 
 
 def _named_columns(settings: EvaluateSettings) -> list[str]:

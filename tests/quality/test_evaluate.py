@@ -12,7 +12,7 @@ from sklearn import metrics as sk
 
 import scorebeam
 from scorebeam.models.candidates import MaterializedReport
-from scorebeam.models.metrics.totals import Metric
+from scorebeam.models.metrics import Metric
 from tests.support import FEATURES, FIXTURES, make_rows, trees, write_parquet, write_tfrecord
 
 
@@ -205,6 +205,15 @@ def test_late_labels_are_joined_by_key(command, score, rows, tmp_path, out, form
     )
     assert "100 predictions have no row in the input." in result["notes"]
     assert agrees(result["metrics"], expected(rows[100:800]))
+
+
+def test_predictions_made_elsewhere_are_judged_too(rows, path, tmp_path):
+    scores = trees().expected(rows)
+    theirs = pa.table({"id": list(scores), "risk": list(scores.values())})
+    pyarrow.csv.write_csv(theirs, tmp_path / "theirs.csv")
+    how = {"key": "id", "input": path, "label": "left", "task": "classification"}
+    result = scorebeam.evaluate(predictions=tmp_path / "theirs.csv", output=tmp_path / "e", **how)
+    assert agrees(result["metrics"], expected(rows))
 
 
 def test_several_models_predictions_are_several_candidates(rows, path, out):

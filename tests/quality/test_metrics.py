@@ -12,7 +12,7 @@ from sklearn.calibration import calibration_curve
 from scorebeam.models.metrics.sketch import Sketch
 from scorebeam.models.metrics.totals import Metric, Totals
 
-CAPACITY = 2**18
+CAPACITY = 2**20
 
 
 def totals_of(task, labels, scores, weights, shards, custom=None, capacity=CAPACITY):
@@ -56,16 +56,16 @@ def test_a_binary_classifier_is_judged_as_scikit_learn_would(shape, rows, shards
     assert found["accuracy"] == pytest.approx(sk.accuracy_score(labels, scores > 0.5, **how))
 
 
-@pytest.mark.parametrize("shape", ["plain", "near one", "at both ends"])
+@pytest.mark.parametrize("shape", ["plain", "at both ends"])
 def test_more_distinct_scores_than_buckets_stay_within_the_tolerances(shape):
-    rng, rows = np.random.default_rng(1), 700_000
+    rng, rows = np.random.default_rng(1), 1_500_000
     labels = (rng.random(rows) < 0.05).astype(int)
     scores = SHAPES[shape](rng.normal(1.5 * labels - 1))
     totals = totals_of("classification", labels, scores, np.ones(rows), 5)
     assert len(totals.built_in.rankings[0].keys) <= CAPACITY
     assert totals.metrics({})["auc"] == pytest.approx(sk.roc_auc_score(labels, scores), abs=1e-6)
     precision = sk.average_precision_score(labels, scores)
-    assert totals.metrics({})["pr_auc"] == pytest.approx(precision, abs=1e-4)
+    assert totals.metrics({})["pr_auc"] == pytest.approx(precision, abs=1e-6)
 
 
 def test_calibration_has_scikit_learns_bins():

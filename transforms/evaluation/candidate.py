@@ -54,7 +54,7 @@ class Candidate:
             task = "regression"
         count = max(width, 2)
         lists = [beside[n] for n in _CLASS_LISTS if n in beside and _width(beside[n]) == count]
-        known = classes or next((found[0].as_py() for found in lists if len(found)), None)
+        known = classes or next((found[0].as_py() for found in lists if len(found)), ())
         names = tuple(map(str, known or range(count)))
         return cls(name=name, column=prefix + output, width=width, task=task, classes=names)
 
@@ -68,7 +68,7 @@ class Candidate:
         scores[valid] = lists.flatten().to_numpy(zero_copy_only=False).reshape(-1, self.width)
         if self.task == "regression":
             return scores[:, 0], ~np.isfinite(scores[:, 0])
-        usable = ((scores >= -_ROUNDING) & (scores <= 1 + _ROUNDING)).all(axis=1)
+        usable: Any = ((scores >= -_ROUNDING) & (scores <= 1 + _ROUNDING)).all(axis=1)
         return (scores[:, -1] if self.width <= 2 else scores).clip(0, 1), ~usable
 
     def class_numbers(self, labels: pa.Array) -> pa.Array:

@@ -21,7 +21,7 @@ from scorebeam.transforms.ledger import Ledger, Reject, Tally, key_values
 from scorebeam.transforms.source import SOURCE_COLUMNS
 
 MAX_SLICES = 200
-_BUCKETS, _BUCKETS_IN_A_SLICE = 2**18, 2**16
+_BUCKETS, _BUCKETS_IN_A_SLICE = 2**20, 2**16
 
 
 class Slice(NamedTuple):
