@@ -7,21 +7,19 @@ import re
 import uuid
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from datetime import timedelta
 from typing import TypeVar
-from urllib.parse import urlsplit
 
 import pyarrow as pa
 from pyarrow import fs
 
 from scorebeam.models.errors import RequestError
+from scorebeam.models.ranged import ranged_file
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _ENDPOINTS = {"gs": "STORAGE_EMULATOR_HOST", "s3": "AWS_ENDPOINT_URL"}
 _DISK = fs.LocalFileSystem()
-_PATIENCE = timedelta(minutes=2)
 
 
 def is_remote(path: str) -> bool:
@@ -66,16 +64,13 @@ def locate(path: str) -> tuple[fs.FileSystem, str]:
 
 @functools.cache
 def _store(scheme: str, bucket: str, endpoint: str | None) -> fs.FileSystem:
-    if scheme == "s3":
-        # Arrow does not follow a bucket to its region. A delayed open makes a small file one PUT.
-        region = None if endpoint else fs.resolve_s3_region(bucket)
-        return fs.S3FileSystem(region=region, endpoint_override=endpoint, allow_delayed_open=True)
-    if not endpoint:
-        return fs.GcsFileSystem(retry_time_limit=_PATIENCE)
-    url = urlsplit(endpoint)
-    return fs.GcsFileSystem(
-        anonymous=True, scheme=url.scheme, endpoint_override=url.netloc, retry_time_limit=_PATIENCE
-    )
+    if scheme == "gs":
+        from scorebeam.models.gcs import GcsFileSystem
+
+        return GcsFileSystem(endpoint)
+    # Arrow does not follow a bucket to its region. A delayed open makes a small file one PUT.
+    region = None if endpoint else fs.resolve_s3_region(bucket)
+    return fs.S3FileSystem(region=region, endpoint_override=endpoint, allow_delayed_open=True)
 
 
 def stat(path: str) -> fs.FileInfo:
@@ -111,7 +106,8 @@ def list_files(folder: str) -> dict[str, fs.FileInfo]:
 
 def open_file(path: str) -> pa.NativeFile:
     filesystem, inner = locate(path)
-    return filesystem.open_input_file(inner)
+    file = filesystem.open_input_file(inner)
+    return ranged_file(file.size(), file.read_at) if path.startswith("s3://") else file
 
 
 def read_bytes(path: str) -> bytes:
@@ -158,8 +154,9 @@ def delete(path: str) -> None:
 
 def delete_folder(path: str) -> None:
     filesystem, inner = locate(path)
-    with contextlib.suppress(FileNotFoundError):
-        filesystem.delete_dir(inner)
+    if exists(path):  # On gs://, deleting an absent folder raises a plain OSError.
+        with contextlib.suppress(FileNotFoundError):
+            filesystem.delete_dir(inner)
 
 
 def concurrently(function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:

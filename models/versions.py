@@ -14,7 +14,6 @@ from scorebeam.models.errors import RequestError
 
 GRAPH_FILES = ("saved_model.pb", "saved_model.pbtxt")
 MAX_MODEL_BYTES = 16 * 2**30
-_BLOCK_BYTES = 64 * 2**20  # On a store, each read is a request.
 
 
 def newest_version(path: str | os.PathLike[str]) -> str:
@@ -75,11 +74,8 @@ def content_hash(path: str) -> str:
     """SHA-256 of a model file; for a folder, of its files' names and hashes."""
     digests = {}
     for name in _sizes(path):
-        digest = hashlib.sha256()
         with storage.open_file(path + name) as file:
-            while block := file.read_buffer(min(_BLOCK_BYTES, file.size() - file.tell())):
-                digest.update(block)
-        digests[name] = digest.hexdigest()
+            digests[name] = hashlib.file_digest(file, "sha256").hexdigest()
     return digests.get("") or hashlib.sha256(json.dumps(digests).encode()).hexdigest()
 
 

@@ -11,11 +11,12 @@ from typing import Any
 
 from apache_beam.options.pipeline_options import GoogleCloudOptions
 from apache_beam.runners.dataflow.internal.apiclient import DataflowJobAlreadyExistsError
-from google.api_core.exceptions import AlreadyExists, ClientError, Conflict, GoogleAPIError
+from google.api_core.exceptions import ClientError, Conflict, GoogleAPIError
 
 from scorebeam.models import storage
 from scorebeam.models.errors import LockedError, RequestError, ScorebeamError
 from scorebeam.pipeline import stopping
+from scorebeam.pipeline.commands.display import say
 from scorebeam.pipeline.dataflow.service import DataflowJob, Service
 from scorebeam.pipeline.runners.base import Build, OnLaunch
 from scorebeam.pipeline.runners.portable import PortableRunner
@@ -61,9 +62,10 @@ class DataflowRunner(PortableRunner):
                 f"The Dataflow job {job.name} may have been submitted, and if so it goes on. Run "
                 "the same command again to find out."
             ):
-                result = _submit(pipeline, job)
+                result = _submit(pipeline, job, on_launch)
         if not self.makes_template:
             job = job.model_copy(update={"id": result.job_id()})
+            say(f"Submitted the Dataflow job {job.name} ({job.id}).")
             with stopping.saying(
                 f"The Dataflow job {job.name} goes on, and will commit by itself. To cancel it, "
                 f"keeping its finished work: {job.cancel_command}"
@@ -71,10 +73,11 @@ class DataflowRunner(PortableRunner):
                 _follow(job, service, on_launch)
 
 
-def _submit(pipeline: Any, job: DataflowJob) -> Any:
+def _submit(pipeline: Any, job: DataflowJob, on_launch: OnLaunch) -> Any:
     try:
         return pipeline.run()
-    except (DataflowJobAlreadyExistsError, AlreadyExists, Conflict):
+    except (DataflowJobAlreadyExistsError, Conflict):
+        on_launch(None)  # The job of that name is not ours, and must not keep our lock.
         raise LockedError(
             f"A Dataflow job named {job.name} is running already. Wait for it to end, or cancel it."
         ) from None
@@ -121,8 +124,6 @@ def _refuse_unworkable(settings: RunnerSettings, given: Any) -> None:
                 )
     if given.job_name and not re.fullmatch(r"[a-z]([-a-z0-9]*[a-z0-9])?", given.job_name):
         raise RequestError("--job_name takes a small letter, then those, digits and hyphens.")
-    if given.template_location and not isinstance(settings, JobSettings):
-        raise RequestError(f"{settings.command} waits for its result, so it cannot be a template.")
 
 
 def _job_name(settings: RunnerSettings) -> str:

@@ -78,14 +78,24 @@ class Service:
 
     @functools.cached_property
     def _connection(self) -> dict[str, Any]:
-        from apache_beam.internal.gcp.auth import get_service_credentials
         from apache_beam.options.pipeline_options import GoogleCloudOptions
-        from google.auth.credentials import AnonymousCredentials
 
         options = GoogleCloudOptions(self._beam_options)
-        found = None if options.no_auth else get_service_credentials(options)
         return {
-            "credentials": found.get_google_auth_credentials() if found else AnonymousCredentials(),
+            "credentials": _credentials(options),
             "client_options": {"api_endpoint": options.dataflow_endpoint},
             "transport": "rest",
         }
+
+
+def _credentials(options: Any) -> Any:
+    """As Beam chooses them, except that it would go on anonymously if it found none."""
+    from google.auth import credentials, default, impersonated_credentials
+
+    if options.no_auth:
+        return credentials.AnonymousCredentials()
+    own = default(options.gcp_oauth_scopes)[0]
+    if not options.impersonate_service_account:
+        return own
+    *delegates, target = options.impersonate_service_account.split(",")
+    return impersonated_credentials.Credentials(own, target, options.gcp_oauth_scopes, delegates)

@@ -52,7 +52,7 @@ class Claim:
                 return
         raise self.lost()
 
-    def hand_to(self, job: DataflowJob) -> None:
+    def hand_to(self, job: DataflowJob | None) -> None:
         """Keeps the lock for as long as the job lives, whatever becomes of this process."""
         raise NotImplementedError("A lock on a disk cannot outlive its process.")
 

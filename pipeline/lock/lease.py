@@ -16,14 +16,14 @@ from typing import Any
 from scorebeam.models.errors import LockedError, RequestError, ScorebeamError
 from scorebeam.pipeline.dataflow.service import DataflowJob, Service
 from scorebeam.pipeline.lock.claim import Claim, Holder
-from scorebeam.pipeline.lock.objects import ChangedError, guarded
+from scorebeam.pipeline.lock.objects import guarded
 
 LEASE_SECONDS = 180.0
 _RENEWALS_IN_LEASE = 6
 
 
 class Lease(Claim):
-    def hand_to(self, job: DataflowJob) -> None:
+    def hand_to(self, job: DataflowJob | None) -> None:
         self.renew(job=job)
 
     def renew(self, **changes: Any) -> None:
@@ -43,7 +43,7 @@ class Lease(Claim):
             holder, version = _look(self.path)
             if not holder or holder.token != self.token:
                 raise self.lost()
-            with contextlib.suppress(ChangedError, FileNotFoundError):
+            with contextlib.suppress(FileExistsError, FileNotFoundError):
                 return change(holder, version)
 
     def _content(self) -> bytes:
@@ -72,7 +72,7 @@ def _take(lease: Lease, service: Service) -> None:
     ours = Holder(token=lease.token, processes=_processes(), expires=time.time() + LEASE_SECONDS)
     try:
         guarded(lease.path).write(ours.encode(), version)
-    except (ChangedError, FileNotFoundError) as error:
+    except (FileExistsError, FileNotFoundError) as error:
         if version is None and isinstance(error, FileNotFoundError):
             raise RequestError(f"The bucket of {lease.folder} does not exist. Create it.") from None
         # A client that repeats a write whose answer was lost collides with that very write.

@@ -1,26 +1,21 @@
 """One object that changes only if it is as last seen. `pyarrow.fs` cannot ask a store for that."""
 
-import contextlib
 import functools
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 from scorebeam.models import storage
 from scorebeam.models.errors import RequestError, import_extra
-
-
-class ChangedError(Exception):
-    """Someone else wrote or deleted the object first."""
+from scorebeam.models.ranged import store_error
 
 
 class GuardedObject(ABC):
-    """Raises FileNotFoundError where the object is absent, and OSError if the store fails."""
+    """Raises FileExistsError if someone else wrote first, and FileNotFoundError if it is gone."""
 
     def __init__(self, path: str) -> None:
         self.path = path
-        self._bucket, _, self._key = path.partition("://")[2].partition("/")
 
     @abstractmethod
     def version(self) -> Any:
@@ -35,13 +30,6 @@ class GuardedObject(ABC):
 
     @abstractmethod
     def delete(self, version: Any) -> None: ...
-
-    def _failure(self, status: int | None, error: Exception) -> Exception:
-        if status in (409, 412):
-            return ChangedError()
-        if status == 404:
-            return FileNotFoundError(self.path)
-        return OSError(f"{self.path} cannot be reached: {error}")
 
 
 def guarded(path: str) -> GuardedObject:
@@ -67,18 +55,10 @@ class _GcsObject(GuardedObject):
         with self._blob() as blob:
             blob.delete(if_generation_match=version)
 
-    @contextlib.contextmanager
-    def _blob(self) -> Iterator[Any]:
-        from google.api_core.exceptions import GoogleAPIError
-        from google.auth.exceptions import GoogleAuthError
-
-        try:
-            client = _gcs_client(storage.endpoint("gs"), os.getpid())
-            yield client.bucket(self._bucket).blob(self._key)
-        except GoogleAuthError as error:
-            raise RequestError(f"{self.path} needs Google Cloud credentials: {error}") from None
-        except GoogleAPIError as error:
-            raise self._failure(getattr(error, "code", None), error) from None
+    def _blob(self) -> AbstractContextManager[Any]:
+        filesystem, inner = storage.locate(self.path)
+        blob: AbstractContextManager[Any] = filesystem.blob(inner)
+        return blob
 
 
 class _S3Object(GuardedObject):
@@ -99,26 +79,20 @@ class _S3Object(GuardedObject):
         client = _s3_client(storage.endpoint("s3"), os.getpid())
         from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
 
+        bucket, _, key = self.path.removeprefix("s3://").partition("/")
         try:
-            return getattr(client, method)(Bucket=self._bucket, Key=self._key, **arguments)
+            return getattr(client, method)(Bucket=bucket, Key=key, **arguments)
         except NoCredentialsError as error:
             raise RequestError(f"{self.path} needs AWS credentials: {error}.") from None
         except ClientError as error:
             status = error.response["ResponseMetadata"]["HTTPStatusCode"]
-            raise self._failure(status, error) from None
+            raise store_error(self.path, status, error) from None
         except BotoCoreError as error:
-            raise self._failure(None, error) from None
-
-
-# Cached by pid, since a forked process must not share its parent's connections.
-@functools.cache
-def _gcs_client(endpoint: str | None, pid: int) -> Any:
-    from google.cloud.storage import Client
-
-    return Client.create_anonymous_client() if endpoint else Client(project=None)
+            raise store_error(self.path, None, error) from None
 
 
 @functools.cache
 def _s3_client(endpoint: str | None, pid: int) -> Any:
+    """One for each process, since a fork must not share its parent's connections."""
     boto3 = import_extra("boto3", "s3", "An output on s3://")
     return boto3.Session().client("s3", endpoint_url=endpoint)

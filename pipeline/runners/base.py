@@ -11,7 +11,7 @@ from scorebeam.pipeline.dataflow.service import DataflowJob
 from scorebeam.pipeline.verdict import original_error
 
 Build = Callable[[Any], object]
-OnLaunch = Callable[[DataflowJob], None]
+OnLaunch = Callable[[DataflowJob | None], None]
 
 
 @dataclass(frozen=True)

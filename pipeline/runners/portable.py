@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-import grpc
+import grpc  # type: ignore[import-untyped]
 from apache_beam.options.pipeline_options import WorkerOptions
 
 from scorebeam.models.errors import RequestError, ScorebeamError

@@ -1,0 +1,50 @@
+"""Runs a submitted job's graph in this interpreter, as a Dataflow worker would.
+
+As a program it takes the job's JSON on its input, and prints what it saw.
+"""
+
+import json
+import os
+import sys
+
+from apache_beam.options.pipeline_options import PipelineOptions
+from apache_beam.portability import python_urns
+from apache_beam.portability.api import beam_runner_api_pb2
+from apache_beam.runners.portability.fn_api_runner import FnApiRunner
+from apache_beam.runners.worker.sdk_worker_main import create_harness
+
+
+def staged_graph(job):
+    from scorebeam.models import storage
+
+    url = job["environment"]["sdkPipelineOptions"]["options"]["pipelineUrl"]
+    return beam_runner_api_pb2.Pipeline.FromString(storage.read_bytes(url))
+
+
+def replay(job):
+    graph = staged_graph(job)
+    for environment in graph.components.environments.values():
+        environment.urn, environment.payload = python_urns.EMBEDDED_PYTHON, b""
+        del environment.dependencies[:]
+    return FnApiRunner().run_via_runner_api(graph, PipelineOptions([]))
+
+
+def main():
+    # The job's options went through a protobuf Struct, which has no integers.
+    job = json.load(sys.stdin, parse_float=lambda t: int(t[:-2]) if t[-2:] == ".0" else float(t))
+    options = job["environment"]["sdkPipelineOptions"]["options"]
+    environment = {"PIPELINE_OPTIONS": json.dumps(options), "CONTROL_API_SERVICE_DESCRIPTOR": ""}
+    create_harness(environment, dry_run=True)  # A worker's start, up to where it would connect.
+    metrics = replay(job).metrics().query()
+    seen = {
+        "package": sys.modules["scorebeam"].__file__,
+        "modules": sorted(sys.modules),
+        "threads": [sys.modules["pyarrow"].cpu_count(), os.environ["POLARS_MAX_THREADS"]],
+        "counters": {found.key.metric.name: found.committed for found in metrics["counters"]},
+        "distributions": sorted(found.key.metric.name for found in metrics["distributions"]),
+    }
+    print(json.dumps(seen))
+
+
+if __name__ == "__main__":
+    main()
