@@ -7,15 +7,20 @@ from collections.abc import Callable, Iterator
 from benchmarks import data
 from benchmarks.measure import WORK, Comparison, Usage, run_command
 
+_WITH = "from scorebeam.pipeline import cli; cli.main()"
+# The cuts are made once the command has started up as it always does.
 _WITHOUT = """
-from scorebeam.pipeline import cli, commit, score
-from scorebeam.transforms.scorer import Scorer
-cli.gc.set_threshold(200_000, 50, 100)
-Scorer.plan_statistics = score.ScoreJob._monitor = lambda *_, **__: None
-commit._documents = lambda *_: {}
+from scorebeam.pipeline import cli
+
+def cut_then_resolve(name, resolve=cli.pkgutil.resolve_name):
+    from scorebeam.pipeline import commit, score
+    score.Scorer.plan_statistics = score.ScoreJob._monitor = lambda *_, **__: None
+    commit._documents = lambda *_: {}
+    return resolve(name)
+
+cli.pkgutil.resolve_name = cut_then_resolve
 cli.main()
 """
-_WITH = "\n".join(line for line in _WITHOUT.splitlines() if "lambda" not in line)
 _REPEATS = 5
 
 
@@ -43,6 +48,7 @@ def _time_both(rows: int) -> tuple[Usage, Usage]:
         shutil.rmtree(output, ignore_errors=True)
         options = ["--output", output, "--baseline", baseline]
         usages[program].append(run_command(sys.executable, "-c", program, *job, *options))
+        assert (output / "_report.html").exists() == (program == _WITH)
     ours, bare = (
         Usage(min(u.wall for u in runs), min(u.cpu for u in runs), max(u.peak_bytes for u in runs))
         for runs in usages.values()

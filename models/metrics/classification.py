@@ -1,5 +1,6 @@
 """AUC, PR-AUC, log-loss, accuracy and calibration, defined as scikit-learn defines them."""
 
+import operator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -61,7 +62,9 @@ class Classification:
     def merge(self, other: "Classification") -> "Classification":
         pairs = zip(self.rankings, other.rankings, strict=True)
         rankings = [ours.merge(theirs, self.capacity) for ours, theirs in pairs]
-        return Classification(_Sums(*map(np.add, self.sums, other.sums)), rankings, self.capacity)
+        return Classification(
+            _Sums(*map(operator.add, self.sums, other.sums)), rankings, self.capacity
+        )
 
     def metrics(self) -> dict[str, float]:
         """Leaves out what is undefined, such as the AUC of rows that are all of one class."""

@@ -76,6 +76,8 @@ def run_evaluation(settings: EvaluateSettings, custom: Mapping[str, Metric]) -> 
 def _check_request(settings: EvaluateSettings) -> None:
     if bool(settings.model) == bool(settings.predictions):
         raise RequestError("Give either --model, or --predictions with --key.")
+    if settings.predictions and not settings.key:
+        raise RequestError("--predictions needs --key, the columns on which to match the labels.")
     if settings.output:
         folder = OutputFolder(storage.absolute(settings.output))
         if storage.stat(folder.path).is_file or folder.manifest():
