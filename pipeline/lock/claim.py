@@ -48,19 +48,15 @@ class Claim:
 
     def check(self) -> None:
         with contextlib.suppress(FileNotFoundError):
-            if self.is_named_in(self._content()):
+            if (holder := Holder.parse(self._content())) and holder.token == self.token:
                 return
         raise self.lost()
 
     def hand_to(self, job: DataflowJob | None) -> None:
-        """Keeps the lock for as long as the job lives, whatever becomes of this process."""
-        raise NotImplementedError("A lock on a disk cannot outlive its process.")
+        """On a store, keeps the lock while the job lives, whatever becomes of this process."""
 
     def release(self) -> None:
         storage.delete(self.path)
-
-    def is_named_in(self, content: bytes) -> bool:
-        return getattr(Holder.parse(content), "token", None) == self.token
 
     def lost(self) -> LockedError:
         return LockedError(f"This run no longer holds {self.folder}, so it has stopped.")

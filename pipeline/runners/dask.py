@@ -3,6 +3,7 @@
 import contextlib
 import logging
 from collections.abc import Iterator
+from concurrent.futures import CancelledError
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,6 +36,8 @@ class DaskRunner(Runner):
                     f"One task killed {error.allowed_failures + 1} Dask workers, probably for want "
                     "of memory. See their logs.\nGive them more, or lower --split-bytes."
                 ) from None
+            except CancelledError as error:
+                raise ScorebeamError(f"Dask dropped the job: {error}\nRun it again.") from None
             finally:
                 result.client.close()
 

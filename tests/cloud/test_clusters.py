@@ -129,16 +129,19 @@ def test_the_cluster_listens_on_loopback_alone(cluster):
     assert {found.laddr.ip for found in sockets if found.status == "LISTEN"} == {"127.0.0.1"}
 
 
-def test_without_an_address_dask_starts_a_cluster_and_closes_it(command, tmp_path, out):
+def test_without_an_address_dask_starts_a_cluster_and_closes_it(command, s3, tmp_path):
     from distributed.client import _global_clients
 
     rows, before = write_shards(tmp_path / "in", 2), set(psutil.Process().children())
+    out = f"{s3.root}/out"
     run = command(*scoring(tmp_path / "in", out, "--runner", "DaskRunner", "--workers", 1))
     assert run.code == 0, run
     assert scores_at(out) == pytest.approx(trees().expected(rows))
     new = set(psutil.Process().children()) - before
     assert not [child for child in new if "spawn_main" in " ".join(child.cmdline())]
     assert not _global_clients
+    fetched = [path for method, path, _ in s3.traffic.requests if method == "GET"]
+    assert [path for path in fetched if "_staging/scorebeam-models/" in path]
 
 
 def test_a_portable_runner_needs_its_endpoint(command, tmp_path, out):

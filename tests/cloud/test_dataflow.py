@@ -27,7 +27,7 @@ from tests.cloud.support import (
     upload,
     write_shards,
 )
-from tests.support import ROOT, trees
+from tests.support import FIXTURES, ROOT, trees
 
 pytestmark = pytest.mark.timeout(180)
 
@@ -150,6 +150,20 @@ def test_the_job_replays_in_a_clean_environment(api, job, output, rows, command,
     seen["wheels"][0].unlink()
     run(python, "-I", "-c", code, check=True)
     assert contents(*seen["wheels"]) == shipped
+
+
+def test_an_export_is_staged_whole(gcs, cloud, output, command, tmp_path):
+    case = FIXTURES / "tf215_wide_deep"
+    arguments = "score", "--input", gcs.put("rows.tfrecord", case / "input.tfrecord"), "--model"
+    assert command(*arguments, case / "model", "--output", output, *cloud).code == 0
+    [staged] = storage.list_entries(f"{gcs.root}/temp/scorebeam-models")
+    staged = f"{gcs.root}/temp/scorebeam-models/{staged}"
+    assert command(*arguments, staged, "--output", tmp_path / "local").code == 0
+    assert result_in(output) == result_in(tmp_path / "local")
+    assert (
+        json_at(tmp_path / "local/_manifest.json")["job"]
+        == json_at(f"{output}/_manifest.json")["job"]
+    )
 
 
 def test_a_rejoin(api, gcs, cloud, rows, output, command, tmp_path):

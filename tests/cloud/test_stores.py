@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.csv
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -93,6 +94,15 @@ def test_rejoin_with_a_glob_and_a_folder_marker(store, command, tmp_path):
     assert run.code == 0, run
     assert result_in(joined).sort_by("id").select(rows.column_names) == rows
     assert scores_at(joined) == pytest.approx(trees().expected(rows))
+
+
+@pytest.mark.parametrize("name", ["rows.csv", "rows.csv.gz"])
+def test_text_is_read_in_splits_or_through_gzip(store, command, tmp_path, out, name):
+    rows = make_rows(2000)
+    with pa.output_stream(tmp_path / name) as stream:
+        pyarrow.csv.write_csv(rows, stream)
+    assert command(*scoring(store.put(name, tmp_path / name), out, *ONE_SPLIT_A_FILE)).code == 0
+    assert scores_at(out) == pytest.approx(trees().expected(rows))
 
 
 def test_folders_are_listed_with_or_without_markers(store):
