@@ -1,6 +1,7 @@
 """Runs whole programs, ours and the peers', each in a fresh process with a fresh output."""
 
 import functools
+import os
 import shutil
 import sys
 from collections.abc import Callable
@@ -16,6 +17,8 @@ SMALL = 1000
 @functools.cache
 def python(*arguments: object) -> Usage:
     """Short programs run several times, which also warms the caches; the fastest run counts."""
+    for path in (argument for argument in arguments if isinstance(argument, Path)):
+        _warm(path)
     runs: list[Usage] = []
     while len(runs) < 3 and sum(run.wall for run in runs) < 20:
         shutil.rmtree(OUTPUT, ignore_errors=True)
@@ -24,6 +27,14 @@ def python(*arguments: object) -> Usage:
     return Usage(
         *(min(getattr(run, name) for run in runs) for name in ("wall", "cpu", "peak_bytes"))
     )
+
+
+def _warm(path: Path) -> None:
+    """Brings an input into the page cache, so that no program pays for the disk."""
+    for file in path.rglob("*") if path.is_dir() else [path]:
+        if file.is_file():
+            with file.open("rb") as source, open(os.devnull, "wb") as nowhere:
+                shutil.copyfileobj(source, nowhere, 2**22)
 
 
 def scorebeam(command: str, *options: object) -> Usage:

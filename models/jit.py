@@ -15,7 +15,16 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 def compiled(function: Function) -> Function:
     """Compiles on first call, for this processor, to code that releases the GIL."""
-    dispatcher = numba.njit(nogil=True, error_model="numpy")(function)
+    return _compile(function)
+
+
+def compiled_in_place(function: Function) -> Function:
+    """For a kernel that makes no arrays, and so need not count references on every inner call."""
+    return _compile(function, _nrt=False, forceinline=True)
+
+
+def _compile(function: Function, **options: bool) -> Function:
+    dispatcher = numba.njit(nogil=True, error_model="numpy", **options)(function)
     with contextlib.suppress(RuntimeError):  # No writable cache folder: compile in each process.
         dispatcher.enable_caching()
         # Numba watches only the function's own file, but its code holds that of all it calls.

@@ -14,12 +14,17 @@ from importlib.metadata import version
 from typing import Any, NamedTuple
 
 from scorebeam.models.errors import RequestError, ScorebeamError
-from scorebeam.pipeline import stopping
+from scorebeam.pipeline import startup, stopping
 from scorebeam.pipeline.commands.display import say
 from scorebeam.pipeline.config import load_settings
 from scorebeam.pipeline.evaluation.settings import EvaluateSettings
 from scorebeam.pipeline.options import Option, Settings, flag, split_names
-from scorebeam.pipeline.settings import InspectSettings, RejoinSettings, ScoreSettings
+from scorebeam.pipeline.settings import (
+    InspectSettings,
+    RejoinSettings,
+    RunnerSettings,
+    ScoreSettings,
+)
 from scorebeam.pipeline.training.settings import TrainSettings
 
 
@@ -51,12 +56,13 @@ def main() -> None:
         warnings.simplefilter("ignore")
     # Importing Beam makes a million objects that live for ever; searching them takes a second.
     gc.set_threshold(200_000, 50, 100)
-    code = run(sys.argv[1:])
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    code = run(sys.argv[1:], owns_process=True)
     gc.freeze()
     sys.exit(code)
 
 
-def run(arguments: Sequence[str]) -> int:
+def run(arguments: Sequence[str], owns_process: bool = False) -> int:
     parsed, others = _parser().parse_known_args(arguments)
     values = vars(parsed)
     command, as_json = values.pop("command"), values.pop("json")
@@ -66,6 +72,8 @@ def run(arguments: Sequence[str]) -> int:
         if others and "beam_options" not in command.settings.model_fields:
             raise RequestError(f"There is no option {others[0]}. See --help.")
         settings = load_settings(command.settings, values | {"beam_options": others or None})
+        if owns_process and isinstance(settings, RunnerSettings) and settings.is_plainly_local:
+            startup.import_for_a_local_run()
         pkgutil.resolve_name(f"scorebeam.pipeline.commands.{command.function}")(settings, as_json)
     except (ScorebeamError, OSError) as error:
         code: int = getattr(error, "exit_code", 1)

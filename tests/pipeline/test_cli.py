@@ -14,7 +14,7 @@ from tests.support import FIXTURES, make_rows, trees, write_parquet
 
 REPORT_IMPORTS = """
 import atexit, sys
-heavy = {"apache_beam", "numba", "pyarrow", "tensorflow"}
+heavy = {"apache_beam", "numba", "pandas", "pyarrow", "tensorflow"}
 atexit.register(lambda: print(sorted(heavy & set(sys.modules))))
 from scorebeam.__main__ import main
 main()

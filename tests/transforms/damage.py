@@ -11,6 +11,7 @@ from pathlib import Path
 import fastavro
 
 from scorebeam import RequestError
+from scorebeam.transforms.formats import jsonl
 from scorebeam.transforms.source import Needs
 from tests.support import frame_record, make_rows, serialize_example
 from tests.transforms.files import encode, numbers, read
@@ -54,6 +55,7 @@ def main(folder):
     outcomes, path = defaultdict(Counter), folder / "damaged"
     for seed in range(300):
         rng = random.Random(seed)
+        jsonl.POLARS_MIN_BYTES = seed % 2 * 2**40  # Polars on even seeds, and Arrow on odd ones.
         for format, name, data, needs, is_checksummed in cases(rng):
             path.write_bytes(data)
             print(seed, name, file=sys.stderr)

@@ -6,8 +6,9 @@ import pyarrow as pa
 import pytest
 
 from scorebeam import RequestError
+from scorebeam.transforms.formats import jsonl
 from scorebeam.transforms.source import Needs
-from tests.support import frame_record, write_tfrecord
+from tests.support import frame_record, make_rows, write_tfrecord
 from tests.transforms.files import numbers, read
 
 
@@ -82,6 +83,17 @@ def test_each_bad_json_line_is_bad_alone(tmp_path):
     assert [bad.row for bad in result.bad_rows] == [4, 5, 6, 7, 8, 9]
     assert result.bad_rows[0].reason == 'column "age" holds "abc", but a number is needed'
     assert [row["age"] for row in result.rows] == [1, 1.5, 2.5, *[None] * 6, 1]
+
+
+@pytest.mark.parametrize(
+    "last", ["", "[1]", '{"id": "x", "age": "abc"}', '{"age": "1.5"}', '{"age": NaN}']
+)
+def test_polars_reads_large_blocks_as_arrow_reads_small_ones(tmp_path, monkeypatch, last):
+    path = write_lines(tmp_path / "rows", *make_rows(100).to_pylist(), last)
+    needs = Needs(key=("id",), features=numbers("age", "income"))
+    small = read(path, needs)
+    monkeypatch.setattr(jsonl, "POLARS_MIN_BYTES", 0)
+    assert repr(read(path, needs)) == repr(small)
 
 
 def test_a_json_array_is_told_from_json_lines(tmp_path):

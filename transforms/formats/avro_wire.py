@@ -3,7 +3,7 @@
 import numpy as np
 import numpy.typing as npt
 
-from scorebeam.models.jit import compiled
+from scorebeam.models.jit import compiled, compiled_in_place
 from scorebeam.transforms.formats.base import MAX_NESTING
 from scorebeam.transforms.formats.buffers import Bytes, Positions, doubled, read_varint
 
@@ -15,7 +15,7 @@ SYNC_BYTES = 16
 _STEPS_PER_BYTE = 64
 
 
-@compiled
+@compiled_in_place
 def read_long(data: Bytes, at: int, stop: int) -> tuple[int, int]:
     zigzag, at = read_varint(data, at, stop)
     return ((zigzag >> 1) & 0x7FFFFFFFFFFFFFFF) ^ -(zigzag & 1), at

@@ -20,7 +20,7 @@ MAX_BATCH_ROWS = 262_144
 
 
 def number_column(name: str) -> str:
-    """Where a reader puts a feature's tidied values, since the cells may be forwarded as they are."""
+    """Where a reader puts a feature's tidied values, since its cells may be forwarded too."""
     return f"\0number:{name}"
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
-from scorebeam.models.jit import compiled
+from scorebeam.models.jit import compiled, compiled_in_place
 
 Bytes = npt.NDArray[np.uint8]
 Positions = npt.NDArray[np.int64]
@@ -48,7 +48,7 @@ def frozen(data: Bytes) -> Bytes:
     return view
 
 
-@compiled
+@compiled_in_place
 def read_varint(data: Bytes, at: int, stop: int) -> tuple[int, int]:
     """The value and the position after it, which is past `stop` if the value is cut short."""
     value = 0
@@ -71,7 +71,7 @@ def doubled(values: Positions) -> Positions:
     return longer
 
 
-@compiled
+@compiled_in_place
 def load32(data: Bytes, at: int) -> int:
     """Four little-endian bytes. Unsigned indices let the compiler fuse them into one load."""
     value = np.uint32(0)
@@ -80,7 +80,7 @@ def load32(data: Bytes, at: int) -> int:
     return as_int(value)
 
 
-@compiled
+@compiled_in_place
 def hash_bytes(data: Bytes, start: int, stop: int) -> int:
     """FNV-1a, which is the same in every process."""
     state = np.uint64(0xCBF29CE484222325)

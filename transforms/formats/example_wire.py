@@ -7,7 +7,7 @@ Feature { oneof: BytesList = 1, FloatList = 2, Int64List = 3 }      each list { 
 import numpy as np
 import numpy.typing as npt
 
-from scorebeam.models.jit import compiled
+from scorebeam.models.jit import compiled, compiled_in_place
 from scorebeam.transforms.formats.buffers import (
     Bytes,
     Positions,
@@ -43,7 +43,7 @@ def name_table(names: Bytes, bounds: Positions) -> Positions:
     return table
 
 
-@compiled
+@compiled_in_place
 def locate(
     data: Bytes,
     rows: Positions,
@@ -111,7 +111,7 @@ def extract(
     return offsets, values[:count]
 
 
-@compiled
+@compiled_in_place
 def _field(data: Bytes, at: int, stop: int) -> tuple[int, int, int]:
     """The tag of the field at `at`, and the start and stop of its content."""
     if at + 2 <= stop and data[at] & 0x87 == _DELIMITED and data[at + 1] < 0x80:
@@ -130,7 +130,7 @@ def _field(data: Bytes, at: int, stop: int) -> tuple[int, int, int]:
     return tag, start, start + length
 
 
-@compiled
+@compiled_in_place
 def _entry(data: Bytes, at: int, stop: int) -> tuple[int, int, int, int, int]:
     """The bounds of a map entry's name, its kind, and the bounds of its list."""
     name = name_stop = values = values_stop = 0
@@ -150,7 +150,7 @@ def _entry(data: Bytes, at: int, stop: int) -> tuple[int, int, int, int, int]:
     return name, name_stop, kind, values, values_stop
 
 
-@compiled
+@compiled_in_place
 def _find(
     data: Bytes, start: int, stop: int, names: Bytes, bounds: Positions, table: Positions
 ) -> int:

@@ -1,4 +1,4 @@
-"""JSON Lines: Arrow parses a block at once, and Python steps in only where that fails."""
+"""JSON Lines: a library parses a block at once, and Python steps in only where that fails."""
 
 import contextlib
 import json
@@ -20,6 +20,9 @@ from scorebeam.transforms.formats.values import column_of
 
 _PARSE_BYTES = 2**20
 _TYPING_ROWS = 20
+_POLARS_TYPES = {pa.float64(): "Float64", pa.int64(): "Int64", pa.string(): "String"}
+POLARS_MIN_BYTES = 2**22
+"""Below this, importing Polars would cost more than it saves."""
 
 
 class JsonLinesReader(RecordReader):
@@ -42,16 +45,17 @@ class JsonLinesReader(RecordReader):
     def parse(self, block: Block, first_row: int) -> Iterator[Chunk]:
         if not block.rows:
             return
-        lines = block.records()
-        chunk = self._parse_at_once(lines, int((block.stops - block.starts).max()))
-        chunk = chunk or self._parse_line_by_line(lines)
+        chunk = self._parse_at_once(block) or self._parse_line_by_line(block.records())
         table = chunk.table
         chunk.seen = frozenset(
             n for n in self.projection.watched if table[n].null_count < len(table)
         )
         yield chunk
 
-    def _parse_at_once(self, lines: pa.Array, longest: int) -> Chunk | None:
+    def _parse_at_once(self, block: Block) -> Chunk | None:
+        if not self._is_strict and (flat := _parse_flat(block, self._types)) is not None:
+            return Chunk(flat)
+        lines, longest = block.records(), int((block.stops - block.starts).max())
         types = self._first_types | self._types if self._is_strict else self._types
         with contextlib.suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):
             table = arrow_json.read_json(
@@ -124,6 +128,20 @@ class JsonLinesReader(RecordReader):
         """Whether a field that the types lack, at any depth, would be lost from the output."""
         nested = any(pa.types.is_struct(item_type(type_)) for type_ in self._types.values())
         return self.projection.everything or nested
+
+
+def _parse_flat(block: Block, types: dict[str, pa.DataType]) -> pa.Table | None:
+    """Polars takes half of Arrow's time, but cannot tell of fields that it was not asked for."""
+    if block.consumed < POLARS_MIN_BYTES or not types or set(types.values()) - _POLARS_TYPES.keys():
+        return None
+    import polars
+
+    schema = {name: getattr(polars, _POLARS_TYPES[type_]) for name, type_ in types.items()}
+    try:
+        frame = polars.read_ndjson(joined(block.records()).to_pybytes(), schema=schema)
+    except polars.exceptions.PolarsError:
+        return None
+    return frame.to_arrow().cast(pa.schema(types)) if frame.height == block.rows else None
 
 
 def _parse_type(found: pa.DataType, wanted: pa.DataType) -> pa.DataType:

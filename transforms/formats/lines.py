@@ -4,7 +4,7 @@ import codecs
 
 import numpy as np
 
-from scorebeam.models.jit import compiled
+from scorebeam.models.jit import compiled, compiled_in_place
 from scorebeam.transforms.formats.buffers import Bytes, Positions, doubled
 from scorebeam.transforms.formats.records import Block
 
@@ -24,7 +24,7 @@ def past_byte_order_mark(head: Bytes) -> int:
     return len(codecs.BOM_UTF8) * (head[:3].tobytes() == codecs.BOM_UTF8)
 
 
-@compiled
+@compiled_in_place
 def has_quotes(data: Bytes) -> bool:
     found = False
     for index in range(len(data)):
@@ -55,7 +55,7 @@ def _scan(data: Bytes, separator: int, at_end: bool) -> tuple[Positions, Positio
     return starts[:count], stops[:count], start, empty_rows
 
 
-@compiled
+@compiled_in_place
 def _record_stop(data: Bytes, start: int, separator: int, at_end: bool) -> int:
     """The position past the record's line end, or -1 if `data` does not hold all of it."""
     quote = _LF if separator == _NO_SEPARATOR else _QUOTE
@@ -75,7 +75,7 @@ def _record_stop(data: Bytes, start: int, separator: int, at_end: bool) -> int:
     return len(data) if at_end and not quoted else -1
 
 
-@compiled
+@compiled_in_place
 def _next_of(data: Bytes, at: int, quote: int) -> int:
     """The next line end or `quote`. The first loop has no branch inside, so it vectorises."""
     wanted = np.uint8(quote)

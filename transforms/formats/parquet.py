@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 from scorebeam.models import storage
 from scorebeam.transforms.formats.base import MAX_BATCH_ROWS, Chunk, Damage, Piece, Reader
 
-_STREAM_BUFFER_BYTES = 2**18
+_STREAM_BUFFER_BYTES = _SMALL_FILE_BYTES = 2**18
 
 
 class ParquetReader(Reader):
@@ -51,6 +51,9 @@ class ParquetReader(Reader):
     def _open(self) -> pq.ParquetFile:
         # A store wants few, large requests; a disk lets a huge row group stream in little memory.
         remote = storage.is_remote(self.file.path)
+        if self.file.size <= _SMALL_FILE_BYTES:
+            whole = pa.BufferReader(storage.read_bytes(self.file.path))
+            return pq.ParquetFile(whole, pre_buffer=False, page_checksum_verification=True)
         filesystem, inner = storage.locate(self.file.path)
         return pq.ParquetFile(
             inner,

@@ -3,7 +3,7 @@
 import numpy as np
 import pyarrow as pa
 
-from scorebeam.models.jit import compiled
+from scorebeam.models.jit import compiled, compiled_in_place
 from scorebeam.transforms.formats import detection
 from scorebeam.transforms.formats.base import MAX_RECORD_BYTES
 from scorebeam.transforms.formats.buffers import Bytes, Positions, doubled, frozen, load32, unpack
@@ -51,7 +51,7 @@ def find_records(data: Bytes) -> tuple[Positions, Positions, int, int]:
     return starts[:count], stops[:count], at, outcome
 
 
-@compiled
+@compiled_in_place
 def first_bad_checksum(data: Bytes, starts: Positions, stops: Positions) -> int:
     for index in range(len(starts)):
         if _checksum(data, starts[index], stops[index]) != load32(data, stops[index]):
@@ -67,7 +67,7 @@ def frame_records(records: pa.Array) -> pa.Buffer:
     return pa.py_buffer(framed)
 
 
-@compiled
+@compiled_in_place
 def _frame(data: Bytes, bounds: Positions, framed: Bytes, readable: Bytes) -> None:
     at = 0
     for index in range(len(bounds) - 1):
@@ -81,7 +81,7 @@ def _frame(data: Bytes, bounds: Positions, framed: Bytes, readable: Bytes) -> No
         at += stop - start + FOOTER_BYTES
 
 
-@compiled
+@compiled_in_place
 def _checksum(data: Bytes, at: int, stop: int) -> int:
     crc = 0xFFFFFFFF
     while at + 8 <= stop:
@@ -95,7 +95,7 @@ def _checksum(data: Bytes, at: int, stop: int) -> int:
     return _mask_checksum(crc ^ 0xFFFFFFFF)
 
 
-@compiled
+@compiled_in_place
 def _store32(data: Bytes, at: int, value: int) -> None:
     for byte in range(4):
         data[at + byte] = (value >> 8 * byte) & 0xFF
