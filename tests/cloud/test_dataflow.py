@@ -29,7 +29,7 @@ from tests.cloud.support import (
 )
 from tests.support import FIXTURES, ROOT, trees
 
-pytestmark = pytest.mark.timeout(180)
+pytestmark = pytest.mark.timeout(240)
 
 
 @pytest.fixture
@@ -89,7 +89,6 @@ def contents(wheel):
         return {name: archive.read(name) for name in archive.namelist()}
 
 
-@pytest.mark.timeout(400)
 def test_the_job_replays_in_a_clean_environment(api, job, output, rows, command, tmp_path):
     uv = [shutil.which("uv"), "--offline", "--quiet"]
     python, model, seen = tmp_path / "venv/bin/python", tmp_path / "model.json", {}
