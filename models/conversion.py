@@ -1,6 +1,7 @@
 """Converts a column to the type that a model needs, singling out the rows that do not fit."""
 
 import contextlib
+from decimal import Decimal
 from typing import NamedTuple
 
 import numpy as np
@@ -113,6 +114,9 @@ def _cast_numbers(column: pa.Array, wanted: pa.DataType) -> Converted:
     limits = np.iinfo(wanted.to_pandas_dtype())
     numbers = real.to_numpy(zero_copy_only=False)
     fits = (numbers == np.floor(numbers)) & (numbers >= limits.min) & (numbers < limits.max + 1.0)
+    if not pa.types.is_floating(column.type):  # float64 rounds the last few 64-bit integers up.
+        largest = pa.scalar(Decimal(limits.max))
+        fits |= (numbers == limits.max + 1.0) & as_mask(pc.less_equal(column, largest))
     # NaN is how pandas spells a missing integer.
     whole = _without(column, ~fits).values.cast(wanted, safe=False)
     return Converted(whole, ~fits & ~np.isnan(numbers))
@@ -123,7 +127,8 @@ def _parse_numbers(text: pa.Array, wanted: pa.DataType) -> Converted:
     with contextlib.suppress(pa.ArrowInvalid):
         if pa.types.is_floating(wanted):
             return _cast_numbers(text.cast(pa.float64()), wanted)
-        return Converted(text.cast(wanted))
+        if not pc.any(pc.match_substring_regex(text, "[xX]")).as_py():  # Arrow would read hex.
+            return Converted(text.cast(wanted))
     text = pc.utf8_trim_whitespace(text)
     text = _without(text, as_mask(pc.is_in(text, pa.array(MISSING_NUMBERS)))).values
     text = pc.ascii_lower(text)

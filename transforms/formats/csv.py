@@ -130,10 +130,10 @@ class CsvReader(RecordReader):
 
     @cached_property
     def _numbers(self) -> dict[str, pa.DataType]:
-        """The numeric features, with the types to parse them as."""
+        """The numeric features, and what to parse them as. Integers are left to the model."""
         types = {name: self.projection.feature_type(name) for name in self._layout.names}
         return {
-            name: pa.int64() if pa.types.is_integer(item_type(type_)) else pa.float64()
+            name: pa.string() if pa.types.is_integer(item_type(type_)) else pa.float64()
             for name, type_ in types.items()
             if type_ is not None and is_number(item_type(type_))
         }
