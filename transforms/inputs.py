@@ -3,7 +3,7 @@
 import fnmatch
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 from urllib.parse import unquote
 
@@ -80,21 +80,32 @@ def _expand(path: str) -> tuple[str, dict[str, fs.FileInfo]]:
     return root, _matching(root, pattern)
 
 
-def _matching(folder: str, pattern: list[str]) -> dict[str, fs.FileInfo]:
+def _matching(root: str, pattern: list[str]) -> dict[str, fs.FileInfo]:
     """As a shell matches, with `**` for any depth. A folder that matches gives all of its files."""
-    if not pattern or pattern == ["**"]:
-        return {f"{folder}/{name}": info for name, info in storage.list_files(folder).items()}
-    matches: dict[str, fs.FileInfo] = {}
-    for name, info in storage.list_entries(folder).items():
-        path = f"{folder}/{name}"
-        if pattern[0] == "**":
-            matches |= {} if info.is_file else _matching(path, pattern)
-        elif fnmatch.fnmatchcase(name, pattern[0]):
-            if not info.is_file:
-                matches |= _matching(path, pattern[1:])
-            elif len(pattern) == 1:
-                matches[path] = info
-    return matches | _matching(folder, pattern[1:]) if pattern[0] == "**" else matches
+    folders, matches = [root], {}
+    while pattern and pattern[0] != "**":  # A level at a time, so that no other folder is listed.
+        entries = _listings(folders, storage.list_entries).items()
+        found = {p: info for p, info in entries if fnmatch.fnmatchcase(info.base_name, pattern[0])}
+        folders, pattern = [path for path, info in found.items() if not info.is_file], pattern[1:]
+        matches = {} if pattern else {path: info for path, info in found.items() if info.is_file}
+    depth = folders[0].count("/") + 1 if folders else 0
+    below = _listings(folders, storage.list_files).items()
+    return matches | {p: info for p, info in below if _starts_with(p.split("/")[depth:], pattern)}
+
+
+def _listings(
+    folders: list[str], list_one: Callable[[str], dict[str, fs.FileInfo]]
+) -> dict[str, fs.FileInfo]:
+    listings = zip(folders, storage.each(list_one, folders), strict=True)
+    return {f"{folder}/{name}": info for folder, found in listings for name, info in found.items()}
+
+
+def _starts_with(names: list[str], pattern: list[str]) -> bool:
+    if not pattern or not names:
+        return not pattern
+    if pattern[0] == "**":
+        return _starts_with(names, pattern[1:]) or _starts_with(names[1:], pattern)
+    return fnmatch.fnmatchcase(names[0], pattern[0]) and _starts_with(names[1:], pattern[1:])
 
 
 def _is_hidden(relative: str) -> bool:
