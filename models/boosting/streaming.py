@@ -37,14 +37,8 @@ class Model(NamedTuple):
     def with_tree(self, tree: Tree, config: LearnerConfig) -> "Model":
         root = len(self.left)
         left = np.where(tree.left < 0, -1, root + tree.left)
-        added = (
-            np.array([root]),
-            left,
-            tree.feature,
-            tree.threshold,
-            tree.sides,
-            tree.values(config),
-        )
+        nodes = left, tree.feature, tree.threshold, tree.sides, tree.values(config)
+        added = np.array([root]), *nodes
         return Model(self.bias, *map(np.concatenate, zip(self[1:], added, strict=True)))
 
 

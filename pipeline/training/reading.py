@@ -51,10 +51,9 @@ class Reader:
             except RequestError as error:
                 raise RequestError(f'{ledger.spans[0].file}: column "{name}" {error}.') from None
             if bad is not None:
-                other = f" If its values are names, give --categorical {name}."
-                remedy = _FIX + other * (
-                    pa.types.is_floating(type_) and name != self.columns.weight
-                )
+                remedy = _FIX
+                if pa.types.is_floating(type_) and name != self.columns.weight:
+                    remedy += f" If its values are names, give --categorical {name}."
                 _refuse(batch, name, bad, f"{describe_type(type_)} is needed", remedy)
         self._check_label(batch, arrays[self.columns.label])
         if weight := self.columns.weight:
