@@ -2,6 +2,7 @@ import contextlib
 import json
 import os
 import pty
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -72,7 +73,8 @@ def test_an_estimator_job_makes_no_log_noise(out):
     run = run_program(
         "score", "--model", case / "model", "--input", case / "input.tfrecord", "--output", out
     )
-    assert (run.stderr, run.stdout.startswith("Scored ")) == ("", True)
+    assert re.fullmatch(r"(Scoring: \d+%, [\d,]+ rows\n)*", run.stderr)
+    assert run.stdout.startswith("Scored ")
 
 
 @pytest.mark.parametrize(
