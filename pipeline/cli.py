@@ -22,7 +22,6 @@ from scorebeam.pipeline.options import Option, Settings, flag, split_names
 from scorebeam.pipeline.settings import (
     InspectSettings,
     RejoinSettings,
-    RunnerSettings,
     ScoreSettings,
 )
 from scorebeam.pipeline.training.settings import TrainSettings
@@ -57,12 +56,13 @@ def main() -> None:
     # Importing Beam makes a million objects that live for ever; searching them takes a second.
     gc.set_threshold(200_000, 50, 100)
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    code = run(sys.argv[1:], owns_process=True)
+    startup.owns_process = True
+    code = run(sys.argv[1:])
     gc.freeze()
     sys.exit(code)
 
 
-def run(arguments: Sequence[str], owns_process: bool = False) -> int:
+def run(arguments: Sequence[str]) -> int:
     parsed, others = _parser().parse_known_args(arguments)
     values = vars(parsed)
     command, as_json = values.pop("command"), values.pop("json")
@@ -72,8 +72,6 @@ def run(arguments: Sequence[str], owns_process: bool = False) -> int:
         if others and "beam_options" not in command.settings.model_fields:
             raise RequestError(f"There is no option {others[0]}. See --help.")
         settings = load_settings(command.settings, values | {"beam_options": others or None})
-        if owns_process and isinstance(settings, RunnerSettings) and settings.is_plainly_local:
-            startup.import_for_a_local_run()
         pkgutil.resolve_name(f"scorebeam.pipeline.commands.{command.function}")(settings, as_json)
     except (ScorebeamError, OSError) as error:
         code: int = getattr(error, "exit_code", 1)

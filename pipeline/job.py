@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from scorebeam.models import storage
 from scorebeam.models.errors import ScorebeamError
-from scorebeam.pipeline import gates
+from scorebeam.pipeline import gates, startup
 from scorebeam.pipeline.commit import JobCommitter
 from scorebeam.pipeline.drift import Monitor
 from scorebeam.pipeline.lock import Claim, lock_folder
@@ -97,6 +97,7 @@ def run_job(
             if runner.makes_template:  # Dataflow takes a launch that leaves no job for a failure.
                 runner.run(_nothing_to_do)
             return Outcome("already done", manifest)
+        startup.import_libraries(settings)
         return _execute(job, job.plan(), claim, runner, progress, started)
 
 

@@ -82,10 +82,6 @@ class RunnerSettings(Settings):
     beam_options: Flags = []
     """Beam's own flags, such as --project=P. On the command line they stand among the others."""
 
-    @property
-    def is_plainly_local(self) -> bool:
-        return self.runner == "DirectRunner" and not self.beam_options
-
 
 class LoadSettings(Settings):
     topic = "model"

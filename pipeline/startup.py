@@ -7,6 +7,10 @@ Only the command does this: a user's own process may want Beam's connectors.
 
 import sys
 
+from scorebeam.pipeline.settings import RunnerSettings
+
+owns_process = False
+
 _OPTIONAL = [
     *["apitools", "azure", "boto3", "bson", "hdfs", "pymongo"],
     *["google.api_core", "google.auth", "google.cloud"],
@@ -20,7 +24,9 @@ class _OutOfSight:
             raise ModuleNotFoundError(name=name)
 
 
-def import_for_a_local_run() -> None:
+def import_libraries(settings: RunnerSettings) -> None:
+    if not owns_process or settings.runner != "DirectRunner":
+        return
     sys.meta_path.insert(0, finder := _OutOfSight())
     try:
         import apache_beam  # noqa: F401

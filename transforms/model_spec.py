@@ -1,5 +1,6 @@
 """Names one version of a model in a form that travels, and loads it once in each process."""
 
+import contextlib
 import threading
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -7,6 +8,7 @@ from typing import Any
 
 from scorebeam.models import storage
 from scorebeam.models.errors import RequestError
+from scorebeam.models.feature import is_list
 from scorebeam.models.loading import load_model
 from scorebeam.models.model import Model
 from scorebeam.models.versions import content_hash, copy_model, newest_version
@@ -36,6 +38,16 @@ class ModelSpec:
                     del _loaded[next(iter(_loaded))]
                 _loaded[identity] = model
             return _loaded[identity]
+
+    def exported_keys(self) -> list[str]:
+        """The single values that the export forwards, whichever outputs have been asked for."""
+        model = self.load()
+        if self.options.get("outputs"):
+            with contextlib.suppress(RequestError):  # Some other output may be unusable.
+                model = replace(self, options={**self.options, "outputs": ()}).load()
+        return [
+            name for name in model.forwarded if not is_list(model.output_schema.field(name).type)
+        ]
 
     def staged(self, folder: str) -> "ModelSpec":
         """The same model where remote workers can reach it."""

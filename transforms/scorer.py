@@ -11,11 +11,11 @@ import pyarrow as pa
 from scorebeam.models.binding import bind_features
 from scorebeam.models.conversion import without_views
 from scorebeam.models.errors import RequestError, listed, nearest
-from scorebeam.models.feature import Feature, is_list
+from scorebeam.models.feature import Feature
 from scorebeam.models.model import Model, as_batch
 from scorebeam.models.naming import flatten_dict
 from scorebeam.models.scoring import BadRow, Scored, good_rows, score_columns, score_examples
-from scorebeam.transforms.formats.base import EXAMPLE, number_column, table_of
+from scorebeam.transforms.formats.base import EXAMPLE, table_of, tidied_column
 from scorebeam.transforms.model_spec import ModelSpec
 from scorebeam.transforms.source import Needs
 from scorebeam.transforms.statistics.observing import Observer, is_score
@@ -52,11 +52,7 @@ class Scorer:
                 )
                 raise RequestError(f'{option}: the model has no feature "{unknown[0]}". {hint}')
         exported = (
-            self._column(feature)
-            for spec in self.models
-            for feature in spec.load().features
-            if feature.name in spec.load().forwarded
-            and not is_list(spec.load().output_schema.field(feature.name).type)
+            self.bind.get(name, name) for spec in self.models for name in spec.exported_keys()
         )
         scorer = replace(self, key=self.key or tuple(dict.fromkeys(exported)))
         scorer.output_names([*scorer.key, *scorer.forward])
@@ -137,7 +133,7 @@ class Scorer:
     def score(self, batch: pa.RecordBatch, unreadable: Sequence[BadRow] = ()) -> Predictions:
         """Each model sees the rows that are still good, and the earlier models' columns."""
         columns = dict(zip(batch.schema.names, map(without_views, batch.columns), strict=True))
-        columns |= {n: columns[number_column(n)] for n in columns if number_column(n) in columns}
+        columns |= {n: columns[tidied_column(n)] for n in columns if tidied_column(n) in columns}
         rows = _Rows(columns, batch.num_rows)
         rows.drop(unreadable)
         made, unseen = [], Counter[str]()

@@ -7,18 +7,12 @@ from collections.abc import Callable, Iterator
 from benchmarks import data
 from benchmarks.measure import WORK, Comparison, Usage, run_command
 
-_WITH = "from scorebeam.pipeline import cli; cli.main()"
-# The cuts are made once the command has started up as it always does.
+_WITH = "from scorebeam.pipeline import cli, commit, score; cli.main()"
 _WITHOUT = """
-from scorebeam.pipeline import cli
+from scorebeam.pipeline import cli, commit, score
 
-def cut_then_resolve(name, resolve=cli.pkgutil.resolve_name):
-    from scorebeam.pipeline import commit, score
-    score.Scorer.plan_statistics = score.ScoreJob._monitor = lambda *_, **__: None
-    commit._documents = lambda *_: {}
-    return resolve(name)
-
-cli.pkgutil.resolve_name = cut_then_resolve
+score.Scorer.plan_statistics = score.ScoreJob._monitor = lambda *_, **__: None
+commit._documents = lambda *_: {}
 cli.main()
 """
 _REPEATS = 5

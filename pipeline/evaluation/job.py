@@ -14,6 +14,7 @@ from scorebeam.models import storage
 from scorebeam.models.candidates import MaterializedReport
 from scorebeam.models.errors import DataError, RequestError, ScorebeamError
 from scorebeam.models.metrics.totals import Metric
+from scorebeam.pipeline import startup
 from scorebeam.pipeline.commit import figures_of
 from scorebeam.pipeline.evaluation.choices import choose_judge
 from scorebeam.pipeline.evaluation.settings import EvaluateSettings
@@ -35,6 +36,7 @@ def run_evaluation(settings: EvaluateSettings, custom: Mapping[str, Metric]) -> 
     started = time.time()
     _check_request(settings)
     runner = choose_runner(settings)
+    startup.import_libraries(settings)
     work = _work_folder(settings)
     shared = settings.model_dump(include=set(JobSettings.model_fields))
     job = JobSettings.parse(shared | {"output": work.path})

@@ -14,7 +14,7 @@ from scorebeam.models.errors import RequestError, listed
 from scorebeam.models.scoring import BadRow, shown
 from scorebeam.pipeline.training.columns import Columns
 from scorebeam.pipeline.training.inputs import Part
-from scorebeam.transforms.formats.base import number_column
+from scorebeam.transforms.formats.base import tidied_column
 from scorebeam.transforms.ledger import Ledger
 
 _LARGEST = np.finfo(np.float32).max
@@ -45,7 +45,7 @@ class Reader:
                     f'{ledger.spans[0].file} has no column "{name}".\n'
                     "Give every file the same columns, or leave this one out with --ignore."
                 )
-            own = number_column(name) if number_column(name) in names else name
+            own = tidied_column(name) if tidied_column(name) in names else name
             try:
                 arrays[name], bad = convert(batch[own], type_)
             except RequestError as error:

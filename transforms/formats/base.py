@@ -19,9 +19,9 @@ MAX_NESTING = 32
 MAX_BATCH_ROWS = 262_144
 
 
-def number_column(name: str) -> str:
+def tidied_column(name: str) -> str:
     """Where a reader puts a feature's tidied values, since its cells may be forwarded too."""
-    return f"\0number:{name}"
+    return f"\0tidied:{name}"
 
 
 class InputFile(NamedTuple):

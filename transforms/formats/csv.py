@@ -12,7 +12,7 @@ import pyarrow.csv as arrow_csv
 from scorebeam.models.errors import RequestError
 from scorebeam.models.feature import is_number, item_type
 from scorebeam.models.scoring import BadRow, good_rows, shown
-from scorebeam.transforms.formats.base import Chunk, number_column
+from scorebeam.transforms.formats.base import Chunk, tidied_column
 from scorebeam.transforms.formats.buffers import Bytes, joined
 from scorebeam.transforms.formats.csv_layout import (
     Layout,
@@ -56,13 +56,13 @@ class CsvReader(RecordReader):
         if self._decimal_mark == ",":
             for name in self._numbers:
                 if table[name].type == pa.string():
-                    table = table.append_column(number_column(name), _with_points(table[name]))
+                    table = table.append_column(tidied_column(name), _with_points(table[name]))
         for name in text.keys() - self._numbers.keys():
             labels = self.projection.labels.get(name) or self.projection.labels.get(
                 name.replace(" ", "_")
             )
             if labels and (cells := _without_padding(table[name], labels)) is not None:
-                table = table.append_column(number_column(name), cells)
+                table = table.append_column(tidied_column(name), cells)
         yield Chunk(table, bad_rows, empty_rows=block.empty_rows)
 
     def _parse_as_text(

@@ -20,7 +20,7 @@ from scorebeam.models.binding import bind_features
 from scorebeam.models.conversion import Mask, as_mask, convert, rows_holding
 from scorebeam.models.feature import Feature, is_list, is_number, item_type
 from scorebeam.models.metrics.sketch import Floats
-from scorebeam.transforms.formats.base import EXAMPLE, Projection, number_column
+from scorebeam.transforms.formats.base import EXAMPLE, Projection, tidied_column
 from scorebeam.transforms.ledger import Span
 from scorebeam.transforms.statistics.observation import (
     Observation,
@@ -99,7 +99,7 @@ class Observer:
         columns: dict[str, tuple[str | None, pa.Array]] = {}
         for feature in self.features:
             name = bound.get(feature.name, "")
-            name = number_column(name) if number_column(name) in offered else name
+            name = tidied_column(name) if tidied_column(name) in offered else name
             if feature.name in bound and name in offered:
                 columns[feature.name] = name, offered[name]
             else:
