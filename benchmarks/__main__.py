@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import pkgutil
+import re
 
 from benchmarks import suites
 from benchmarks.measure import Comparison
@@ -25,13 +26,13 @@ def main() -> None:
     names = [module.name for module in pkgutil.iter_modules(suites.__path__)]
     parser = argparse.ArgumentParser(prog="benchmarks/run.sh", description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=", ".join(names))
-    parser.add_argument("--only", default="", help="run the cases whose name holds this text")
+    parser.add_argument("--only", default="", help="run the cases that this pattern finds")
     arguments = parser.parse_args()
     for name in arguments.suites or names:
         suite = importlib.import_module(f"benchmarks.suites.{name}")
         print(f"\n### {name}\n\n| Case | scorebeam | Peers | Ratio | Target | Note |")
         print("|---|---|---|---|---|---|", flush=True)
-        for result in suite.run(lambda case: arguments.only in case):
+        for result in suite.run(lambda case: bool(re.search(arguments.only, case))):
             print(table_row(result), flush=True)
 
 

@@ -126,7 +126,7 @@ def dnn_export() -> Path:
             model = estimator.DNNClassifier([128, 64], columns, folder)
             model.train(lambda: tf.data.Dataset.from_tensors((rows, labels)).repeat(20))
             spec = column.make_parse_example_spec(columns) | {
-                "id": tf.io.FixedLenFeature([], tf.string)
+                "id": tf.io.FixedLenFeature([1], tf.string)
             }
             receiver = estimator.export.build_parsing_serving_input_receiver_fn(spec)
             export = estimator.forward_features(model, "id").export_saved_model(folder, receiver)

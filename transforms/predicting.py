@@ -1,6 +1,7 @@
 """What Predict does to a batch, to dicts and to serialized Examples, as plain functions."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -60,10 +61,12 @@ def predict_rows(
     """Keys and forwarded values stay the Python objects that they were."""
     if isinstance(rows[0], bytes):
         batch, bad_rows, rows = _from_examples(scorer, rows)
+        names = _names_in(rows)
     else:
-        rows = [as_dict(row) for row in rows]
-        batch, bad_rows = _from_dicts(scorer, rows)
-    carried = scorer.carried_names(dict.fromkeys(name for row in rows for name in row))
+        rows = [row if type(row) is dict else as_dict(row) for row in rows]
+        names = _names_in(rows)
+        batch, bad_rows = _from_dicts(scorer, rows, names)
+    carried = scorer.carried_names(names)
     outputs, bad_rows, _ = scorer.score(batch, bad_rows)
     made = {name: outputs[name] for name in scorer.output_names(carried)}
     if error_column is not None:
@@ -76,6 +79,10 @@ def predict_rows(
         {name: row.get(name) for name in carried} | prediction
         for row, prediction in zip(rows, predictions, strict=True)
     ]
+
+
+def _names_in(rows: Sequence[Mapping[str, Any]]) -> list[str]:
+    return [*rows[0], *sorted(set().union(*rows) - rows[0].keys())]
 
 
 def _plain(batch: pa.RecordBatch) -> pa.RecordBatch:
@@ -95,17 +102,25 @@ def _with_errors(
 
 
 def _from_dicts(
-    scorer: Scorer, rows: Sequence[Mapping[str, Any]]
+    scorer: Scorer, rows: Sequence[Mapping[str, Any]], names: Collection[str]
 ) -> tuple[pa.RecordBatch, list[BadRow]]:
     needs = scorer.needs()
-    bound = bind_features(needs.features, set().union(*rows), needs.bind, needs.allow_missing)
+    bound = bind_features(needs.features, names, needs.bind, needs.allow_missing)
+    # The widest type of its kind, in case another model reads the same column.
+    types = {
+        bound[feature.name]: pa.float64() if feature.type == pa.float32() else feature.type
+        for feature in reversed(needs.features)
+        if feature.name in bound
+    }
+    # Arrow converts these in one pass and refuses what does not fit; it would cut 1.5 to an integer.
+    plain = {n: t for n, t in types.items() if t in (pa.float64(), pa.string(), pa.binary())}
     columns, bad_rows = {}, dict[int, BadRow]()
-    for feature in needs.features:
-        if (name := bound.get(feature.name)) and name not in columns:
-            # The widest type of its kind, in case another model reads the same column.
-            type_ = pa.float64() if feature.type == pa.float32() else feature.type
-            columns[name], misfits = column_of(name, [row.get(name) for row in rows], type_)
-            bad_rows |= {row.position: row for row in misfits}
+    with contextlib.suppress(pa.ArrowException, OverflowError, UnicodeError):
+        fields = pa.array(rows, pa.struct(plain), from_pandas=True).flatten()
+        columns = dict(zip(plain, fields, strict=True))
+    for name in [name for name in types if name not in columns]:
+        columns[name], misfits = column_of(name, [row.get(name) for row in rows], types[name])
+        bad_rows |= {row.position: row for row in misfits}
     return as_batch(table_of(columns, len(rows))), sorted(bad_rows.values())
 
 

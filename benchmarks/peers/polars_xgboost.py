@@ -25,6 +25,7 @@ def main(model: str, source: Path, output: Path) -> None:
             matrix = features.cast(pl.Float32).to_numpy(order="c")
         scores = booster.inplace_predict(matrix)
     result = rows.select("id", prediction=scores, predicted_class=(scores > 0.5).astype(int))
+    result = result.rechunk()
     write = {".csv": result.write_csv, ".jsonl": result.write_ndjson, ".avro": result.write_avro}
     write.get(output.suffix, result.write_parquet)(output)
 

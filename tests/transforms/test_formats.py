@@ -182,6 +182,13 @@ def test_fastavro_reads_our_avro():
     )
 
 
+def test_a_large_avro_part_is_written_in_blocks():
+    batch = pa.record_batch({"note": ["x" * 1000] * 3000, "tags": [[n] for n in range(3000)]})
+    blocks = list(fastavro.block_reader(io.BytesIO(ENCODERS["avro"](batch))))
+    assert len(blocks) > 2
+    assert [row for block in blocks for row in block] == batch.to_pylist()
+
+
 def test_tensorflow_reads_our_tfrecord(tmp_path):
     import tensorflow as tf
 

@@ -15,6 +15,7 @@ from scorebeam.models.feature import is_bytes, is_list, is_number, item_type
 
 Encoder = Callable[[pa.RecordBatch], bytes | pa.Buffer]
 
+_AVRO_BLOCK_BYTES = 2**20
 _FORMULA = r"^(\s*[=+@-]|[\t\r])"
 _PLAIN_NUMBER = r"^-\d+([.,]\d+)?$"
 
@@ -55,7 +56,11 @@ def encode_avro(batch: pa.RecordBatch) -> bytes:
         )
     columns = [column.cast(_retyped(column.type, _avro_type)) for column in batch.columns]
     sink = io.BytesIO()
-    _polars().from_arrow(pa.table(columns, names)).write_avro(sink, "deflate", name="Row")
+    # Each chunk becomes one block, which a reader has to hold whole.
+    table = pa.table(columns, names)
+    rows = max(_AVRO_BLOCK_BYTES * table.num_rows // max(table.nbytes, 1), 1)
+    chunks = pa.Table.from_batches(table.to_batches(rows), table.schema)
+    _polars().from_arrow(chunks, rechunk=False).write_avro(sink, "deflate", name="Row")
     return sink.getvalue()
 
 
