@@ -112,7 +112,7 @@ def _from_dicts(
         for feature in reversed(needs.features)
         if feature.name in bound
     }
-    # Arrow converts these in one pass and refuses what does not fit; it would cut 1.5 to an integer.
+    # Arrow converts these in one pass, and refuses misfits. For an integer it would cut 1.5 to 1.
     plain = {n: t for n, t in types.items() if t in (pa.float64(), pa.string(), pa.binary())}
     columns, bad_rows = {}, dict[int, BadRow]()
     with contextlib.suppress(pa.ArrowException, OverflowError, UnicodeError):

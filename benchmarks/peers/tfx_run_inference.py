@@ -1,4 +1,7 @@
-"""EXPORT INPUT OUTPUT: tfx-bsl's RunInference from TFRecord to Parquet."""
+"""EXPORT INPUT OUTPUT: tfx-bsl's RunInference from TFRecord to Parquet.
+
+It uses the classification signature, which it runs several times faster than `predict`.
+"""
 
 import sys
 
@@ -10,13 +13,14 @@ from tfx_bsl.public.proto.model_spec_pb2 import InferenceSpecType, SavedModelSpe
 
 
 def as_row(log):
-    outputs = log.predict_log.response.outputs
-    key, score = outputs["id"].string_val[0], outputs["logistic"].float_val[0]
-    return {"id": key.decode(), "logistic": score}
+    [example] = log.classify_log.request.input.example_list.examples
+    [result] = log.classify_log.response.result.classifications
+    key = example.features.feature["id"].bytes_list.value[0]
+    return {"id": key.decode(), "logistic": result.classes[1].score}
 
 
 def main(export, source, output):
-    spec = SavedModelSpec(model_path=export, signature_name=["predict"])
+    spec = SavedModelSpec(model_path=export, signature_name=["classification"])
     with beam.Pipeline(FnApiRunner()) as pipeline:
         (
             pipeline
