@@ -69,7 +69,7 @@ class RejoinJob(Job):
             from scorebeam.transforms.rejoin import JoinPlan, Rejoin
 
             plan = JoinPlan(
-                joined, self.folder.staging(), names, finished, 2 * settings.split_bytes
+                joined, self.folder.staging(), names, finished, settings.split_bytes
             )
             return (
                 pipeline | "Read inputs" >> ReadBatches(rows).resuming(groups[0], finished),

@@ -16,7 +16,7 @@ from scorebeam.transforms.joining.keys import key_columns, sort_into_buckets
 from scorebeam.transforms.ledger import Ledger
 from scorebeam.transforms.staging import Receipt, Staging
 
-PARTITION_BYTES = 64 * 2**20
+PARTITION_BYTES = 32 * 2**20
 
 
 class Stretch(NamedTuple):
@@ -45,9 +45,9 @@ class Side(NamedTuple):
         yield pa.concat_batches(pending)
 
 
-def bucket_count(decoded_bytes: int, bucket_bytes: int) -> int:
+def bucket_count(decoded_bytes: int, partition_bytes: int) -> int:
     """Buckets are merged into partitions once their sizes are known, so spare ones cost little."""
-    return decoded_bytes // bucket_bytes + 1
+    return 2 * decoded_bytes // partition_bytes + 1
 
 
 def spill(batch: pa.RecordBatch, key: Sequence[str], buckets: int, staging: Staging) -> Receipt:
