@@ -11,7 +11,7 @@ from benchmarks.measure import Comparison
 
 def table_row(result: Comparison) -> str:
     peers = ", ".join(f"{name} {figure(rate)}" for name, rate in result.peers.items())
-    target = "" if result.target is None else f"{result.target:g}x"
+    target = "" if result.target is None else f"{result.target:.3g}x"
     if result.target is not None and result.ratio < result.target:
         target += ", **missed**"
     ours = f"{figure(result.ours)} {result.unit}"
