@@ -68,9 +68,7 @@ class RejoinJob(Job):
             from scorebeam.transforms.read import ReadBatches
             from scorebeam.transforms.rejoin import JoinPlan, Rejoin
 
-            plan = JoinPlan(
-                joined, self.folder.staging(), names, finished, settings.split_bytes
-            )
+            plan = JoinPlan(joined, self.folder.staging(), names, finished, settings.split_bytes)
             return (
                 pipeline | "Read inputs" >> ReadBatches(rows).resuming(groups[0], finished),
                 pipeline
