@@ -2,7 +2,7 @@
 
 import contextlib
 from decimal import Decimal
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -78,6 +78,11 @@ def either(first: Mask | None, second: Mask | None) -> Mask | None:
     if first is None or second is None:
         return second if first is None else first
     return first | second
+
+
+def spread(values: pa.Array | pa.Table, where: Mask) -> Any:
+    """Undoes a filter: the values in the rows where the mask is set, and nulls in the others."""
+    return values.take(pa.array(np.cumsum(where) - 1, mask=~where))
 
 
 def rows_holding(lists: pa.Array, items: Mask) -> Mask:

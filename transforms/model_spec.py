@@ -4,6 +4,7 @@ import contextlib
 import threading
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from scorebeam.models import storage
@@ -26,8 +27,12 @@ class ModelSpec:
     sha256: str
     options: Mapping[str, Any]
 
+    @cached_property
+    def _identity(self) -> str:
+        return digest(self.sha256, self.options)
+
     def load(self) -> Model:
-        identity = digest(self.sha256, self.options)
+        identity = self._identity
         with _loading:
             if identity not in _loaded:
                 # Beam supplies the parallelism, with a thread or a process for each core.

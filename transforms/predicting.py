@@ -5,11 +5,10 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
 from scorebeam.models.binding import bind_features
-from scorebeam.models.conversion import without_views
+from scorebeam.models.conversion import spread, without_views
 from scorebeam.models.errors import DataError, RequestError
 from scorebeam.models.model import as_batch
 from scorebeam.models.scoring import BadRow, good_rows
@@ -94,9 +93,8 @@ def _with_errors(
 ) -> dict[str, pa.Array]:
     """Spreads the good rows' outputs over all rows, with nulls and a reason for the others."""
     good = good_rows(count, (row.position for row in bad_rows))
-    of_good, of_bad = (pa.array(np.cumsum(mask) - 1, mask=~mask) for mask in (good, ~good))
-    reasons = pa.array([row.reason for row in bad_rows], pa.string()).take(of_bad)
-    return {name: column.take(of_good) for name, column in outputs.items()} | {
+    reasons = spread(pa.array([row.reason for row in bad_rows], pa.string()), ~good)
+    return {name: spread(column, good) for name, column in outputs.items()} | {
         error_column: reasons
     }
 

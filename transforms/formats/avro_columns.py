@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from scorebeam.models.conversion import spread
 from scorebeam.models.feature import is_number
 from scorebeam.transforms.formats import avro_wire as wire
 from scorebeam.transforms.formats.base import MAX_NESTING, Damage
@@ -149,14 +150,14 @@ def _array(node: _Node, data: Bytes, by_node: list[Positions]) -> pa.Array:
 
 def _merge_branches(branch_of_row: Positions, branches: list[pa.Array]) -> pa.Array:
     """One column of the branches' widest type or, if they have none, a struct of them."""
-    spread = []
+    columns = []
     for index, branch in enumerate(branches):
         chosen = branch_of_row == index
         if chosen.all() or branch.type == pa.null():
-            spread.append(branch if chosen.all() else pa.nulls(len(chosen)))
+            columns.append(branch if chosen.all() else pa.nulls(len(chosen)))
         else:
-            spread.append(branch.take(pa.array(np.cumsum(chosen) - 1, mask=~chosen)))
-    typed = [branch for branch in spread if branch.type != pa.null()]
+            columns.append(spread(branch, chosen))
+    typed = [branch for branch in columns if branch.type != pa.null()]
     if len(typed) <= 1:
         return typed[0] if typed else pa.nulls(len(branch_of_row))
     if all(is_number(branch.type) and branch.type != pa.bool_() for branch in typed):

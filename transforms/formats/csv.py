@@ -4,11 +4,11 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv as arrow_csv
 
+from scorebeam.models.conversion import spread
 from scorebeam.models.errors import RequestError
 from scorebeam.models.feature import is_number, item_type
 from scorebeam.models.scoring import BadRow, good_rows, shown
@@ -108,7 +108,7 @@ class CsvReader(RecordReader):
         ).select(list(types))
         if bad_rows:
             good = good_rows(block.rows, (row.position for row in bad_rows))
-            table = table.take(pa.array(np.cumsum(good) - 1, mask=~good))
+            table = spread(table, good)
         return table, bad_rows
 
     @cached_property
