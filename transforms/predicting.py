@@ -105,11 +105,7 @@ def _from_dicts(
     needs = scorer.needs()
     bound = bind_features(needs.features, names, needs.bind, needs.allow_missing)
     # The widest type of its kind, in case another model reads the same column.
-    types = {
-        bound[feature.name]: pa.float64() if feature.type == pa.float32() else feature.type
-        for feature in reversed(needs.features)
-        if feature.name in bound
-    }
+    types = {n: pa.float64() if t == pa.float32() else t for n, t in needs.types_of(bound).items()}
     # Arrow converts these in one pass, and refuses misfits. For an integer it would cut 1.5 to 1.
     plain = {n: t for n, t in types.items() if t in (pa.float64(), pa.string(), pa.binary())}
     columns, bad_rows = {}, dict[int, BadRow]()

@@ -32,9 +32,16 @@ class Needs:
     parsed_by_model: frozenset[str] | None = None
     """If some model takes tf.Example records whole: the features that no other model needs."""
 
+    def types_of(self, columns: Mapping[str, str]) -> dict[str, pa.DataType]:
+        """What to read each feature's column as. Where models differ, reals yield: they round."""
+        reals_first = sorted(
+            self.features, key=lambda f: not pa.types.is_floating(item_type(f.type))
+        )
+        return {columns[f.name]: f.type for f in reals_first if f.name in columns}
+
     def draft(self) -> Projection:
         return Projection(
-            features={self.bind.get(f.name, f.name): f.type for f in self.features},
+            features=self.types_of({f.name: self.bind.get(f.name, f.name) for f in self.features}),
             labels={
                 self.bind.get(f.name, f.name): f.categories for f in self.features if f.categories
             },
@@ -164,7 +171,7 @@ def _check_sample(
     lacking = columns.keys() - bound.keys()
     return replace(
         draft,
-        features={columns[feature.name]: feature.type for feature in needs.features},
+        features=needs.types_of(columns),
         watched=frozenset(columns[name] for name in lacking),
     )
 

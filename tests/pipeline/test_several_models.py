@@ -64,3 +64,18 @@ def test_one_read_of_examples_serves_an_export_and_a_tree_model(command, tmp_pat
     )
     logits = pq.read_table(case / "expected.parquet")["logits"].to_pylist()
     np.testing.assert_allclose(found["net/logits"], np.ravel(logits), atol=1e-5)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_column_that_one_model_reads_as_an_integer_is_not_rounded_for_another(
+    command, tmp_path, out, order
+):
+    @tf.function(input_signature=[tf.TensorSpec([None], tf.int64, "visits")])
+    def serve(visits):
+        return {"parity": visits % 2}
+
+    tf.saved_model.save(tf.Module(), str(tmp_path / "net"), signatures=serve)
+    (tmp_path / "rows.csv").write_text(f"age,income,visits\n40,50,{2**53 + 1}\n")
+    models = [f"net={tmp_path / 'net'}", f"trees={trees().path}"][::order]
+    run = command("score", "--model", *models, "--input", tmp_path / "rows.csv", "--output", out)
+    assert (run.code, pq.read_table(out)["net/parity"].to_pylist()) == (0, [1])
