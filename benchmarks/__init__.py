@@ -9,3 +9,5 @@ os.environ.update(
     ORT_DISABLE_TELEMETRY="1",
     RAY_USAGE_STATS_ENABLED="0",
 )
+# Every program starts from compiled modules, as it does after `pip install`.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)

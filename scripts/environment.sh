@@ -10,7 +10,9 @@ use_environment() {
       "${PYTHON:-python3}" -m venv "$venv"
       "$venv/bin/python" -m pip install --quiet --disable-pip-version-check uv
     }
-    "$venv/bin/uv" pip install --quiet --python "$venv/bin/python" -r "$pins" -e "$root"
+    # Unlike pip, uv compiles nothing by default; where Python may not either, start-up doubles.
+    "$venv/bin/uv" pip install --quiet --compile-bytecode --python "$venv/bin/python" \
+      -r "$pins" -e "$root"
     cp "$pins" "$installed"
   fi
   export PATH="$venv/bin:$PATH"
