@@ -1,7 +1,7 @@
 """The shapes from which every job is built.
 
-Dealing work out and waiting for it both go through GroupByKey,
- the one shuffle and the one barrier that every runner honours.
+Dealing work out and waiting for it both go through GroupByKey, the one shuffle and the one
+barrier that every runner honours.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -28,6 +28,10 @@ class RecordBatchCoder(beam.coders.Coder):
 
     def decode(self, encoded: bytes) -> pa.RecordBatch:
         return pa.ipc.open_stream(encoded).read_next_batch()
+
+    def estimate_size(self, batch: pa.RecordBatch) -> int:
+        """Beam would otherwise encode batches between fused steps, only to count their bytes."""
+        return int(batch.get_total_buffer_size())
 
     def to_type_hint(self) -> Any:
         return pa.RecordBatch

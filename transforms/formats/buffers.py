@@ -81,6 +81,18 @@ def load32(data: Bytes, at: int) -> int:
 
 
 @compiled_in_place
+def same_bytes(
+    data: Bytes, start: int, stop: int, values: Bytes, bounds: Positions, index: int
+) -> bool:
+    """Whether `data[start:stop]` is the `index`th value of an unpacked array."""
+    first = bounds[index]
+    same: bool = bounds[index + 1] - first == stop - start
+    for offset in range(stop - start if same else 0):
+        same &= data[np.uint64(start + offset)] == values[np.uint64(first + offset)]
+    return same
+
+
+@compiled_in_place
 def hash_bytes(data: Bytes, start: int, stop: int) -> int:
     """FNV-1a, which is the same in every process."""
     state = np.uint64(0xCBF29CE484222325)

@@ -15,6 +15,7 @@ from scorebeam.transforms.formats.buffers import (
     hash_bytes,
     load32,
     read_varint,
+    same_bytes,
 )
 
 ABSENT, BYTES, FLOAT, INT64 = range(4)
@@ -155,12 +156,6 @@ def _find(
     data: Bytes, start: int, stop: int, names: Bytes, bounds: Positions, table: Positions
 ) -> int:
     slot = hash_bytes(data, start, stop) & (len(table) - 1)
-    while table[slot] >= 0:
-        name, name_stop = bounds[table[slot]], bounds[table[slot] + 1]
-        same = name_stop - name == stop - start
-        for offset in range(stop - start if same else 0):
-            same &= data[start + offset] == names[name + offset]
-        if same:
-            break
+    while table[slot] >= 0 and not same_bytes(data, start, stop, names, bounds, table[slot]):
         slot = (slot + 1) & (len(table) - 1)
     return as_int(table[slot])

@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from scorebeam.models.conversion import Mask, as_mask, convert
 from scorebeam.models.errors import RequestError
 from scorebeam.transforms.joining.keys import comparable, key_columns
+from scorebeam.transforms.joining.lookup import look_up
 from scorebeam.transforms.joining.mismatches import DUPLICATES, clash
 from scorebeam.transforms.joining.spill import PARTITION_BYTES, Side
 from scorebeam.transforms.ledger import MAX_EXAMPLES, Ledger, Origin, Reject, Tally, key_values
@@ -38,7 +39,7 @@ def join_partition(partition: Partition, key: Sequence[str]) -> Iterator[pa.Reco
         with tally.timing("join"):
             wanted, offered = comparable(key_columns(inputs, key), key_columns(predictions, key))
             # Arrow's join takes no list columns, so only row numbers are joined.
-            matches, firsts = _look_up(wanted, offered)
+            matches, firsts = look_up(wanted, offered)
             used[matches.drop_null().to_numpy()] = True
             joined = _side_by_side(inputs, predictions, matches, key)
         is_null = as_mask(wanted.is_null())
@@ -53,17 +54,6 @@ def join_partition(partition: Partition, key: Sequence[str]) -> Iterator[pa.Reco
         ledger.origin = origin._replace(is_last=not remaining)
         yield ledger.attach(joined)
         ledger, origin = Ledger(), origin._replace(batch=origin.batch + 1)
-
-
-def _look_up(wanted: pa.Array, offered: pa.Array) -> tuple[pa.Array, Mask]:
-    """The offered row for each wanted key, and which offered rows are the first with their key."""
-    # One pass through Arrow's hash table does both: codes are dealt in order of first appearance.
-    codes = pc.dictionary_encode(pa.concat_arrays([offered, wanted])).indices
-    highest = np.maximum.accumulate(codes[: len(offered)].fill_null(-1).to_numpy())
-    firsts = np.diff(highest, prepend=-1) > 0
-    row_of_code, found = np.flatnonzero(firsts), codes[len(offered) :]
-    known = pc.if_else(pc.less(found, len(row_of_code)), found, None)
-    return pa.array(row_of_code).take(known), firsts
 
 
 def _side_by_side(

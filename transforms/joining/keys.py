@@ -35,16 +35,20 @@ def sort_into_buckets(columns: list[pa.Array], buckets: int) -> tuple[Positions,
     """The order of rows by a hash that is the same in every process, and each bucket's start."""
     hashes = np.zeros(len(columns[0]), np.uint64)
     for column in columns:
-        values = (
-            column.fill_null(0).to_numpy()
-            if column.type == pa.int64()
-            else _numbers_for(*unpack(column))
-        )
+        values = fingerprints(column)
         if column.null_count:  # Null keys match nothing, so they need not crowd into one bucket.
             values = np.where(column.is_null(), np.arange(len(column)), values)
         hashes = (hashes ^ values.view(np.uint64)) * np.uint64(0x9E3779B97F4A7C15)
         hashes ^= hashes >> np.uint64(29)
     return _counting_sort(hashes, buckets)
+
+
+def fingerprints(column: pa.Array) -> Positions:
+    """A number for each key, which is the key itself if that is an integer."""
+    if column.type != pa.int64():
+        return _numbers_for(*unpack(column))
+    numbers: Positions = column.fill_null(0).to_numpy()
+    return numbers
 
 
 def _canonical(name: str, column: pa.Array) -> pa.Array:

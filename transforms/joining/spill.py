@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from scorebeam.models import storage
 from scorebeam.models.conversion import without_views
@@ -62,7 +63,7 @@ def spill(batch: pa.RecordBatch, key: Sequence[str], buckets: int, staging: Stag
             ledger.reject(ledger.explain(ledger.bad_rows, batch, key))
             batch = batch.filter(good)
         order, starts = sort_into_buckets(key_columns(batch, key), buckets)
-        ordered = batch.take(order)
+        ordered = pc.take(batch, order, boundscheck=False)
         messages = [
             ordered[a:b].serialize() if a < b else b"" for a, b in pairwise(starts.tolist())
         ]
