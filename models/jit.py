@@ -39,4 +39,5 @@ def _stamp(module: str) -> list[tuple[str, int, int]]:
     homes = {module, *(value.__module__ for value in imported if is_jitted(value))}
     folders = {Path(str(sys.modules[home].__file__)).parent for home in homes}
     files = sorted(file for folder in folders for file in folder.glob("*.py"))
+    files.append(Path(__file__).with_name("intrinsics.py"))
     return [(file.name, file.stat().st_mtime_ns, file.stat().st_size) for file in files]

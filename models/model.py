@@ -24,7 +24,7 @@ class Model(ABC):
     forwarded: tuple[str, ...] = ()
     """Outputs that merely repeat the feature of the same name, such as an exported key."""
     parses_examples: bool = False
-    """Whether `score_examples` works."""
+    """Records should go to `score_examples` whole, as `score` would serialize them again."""
     threads: int | None = None
 
     @abstractmethod

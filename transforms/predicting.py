@@ -121,6 +121,7 @@ def _from_dicts(
 def _from_examples(
     scorer: Scorer, serialized: Sequence[bytes]
 ) -> tuple[pa.RecordBatch, list[BadRow], list[dict[str, Any]]]:
+    from scorebeam.transforms.formats.buffers import stretches
     from scorebeam.transforms.formats.examples import decode_examples, examples_schema
 
     needs, records = scorer.needs(), pa.array(serialized, pa.binary())
@@ -130,7 +131,7 @@ def _from_examples(
         *(examples_schema(records).names if needs.forward_all else ()),
     ]
     projection = replace(needs.draft(), carried=dict.fromkeys(names))
-    chunk = decode_examples(records, projection)
+    chunk = decode_examples(*stretches(records), projection)
     batch, bad_rows = as_batch(chunk.table), {row.position: row for row in chunk.bad_rows}
     options = ReadOptions(
         binary=tuple(n for spec in scorer.models for n in spec.options.get("binary", ()))

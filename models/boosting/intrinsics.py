@@ -7,7 +7,8 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.extending import intrinsic
+
+from scorebeam.models.intrinsics import array_data, instruction
 
 LANES = 8
 """Features whose histograms are filled together. Eight fit the processor's first cache."""
@@ -17,10 +18,11 @@ _PAIR = ir.VectorType(ir.DoubleType(), 2)
 
 
 def _address(context: Any, builder: Any, kind: Any, array: Any, position: Any) -> Any:
-    return builder.gep(context.make_array(kind)(context, builder, array).data, [position])
+    return builder.gep(array_data(context, builder, kind, array), [position])
 
 
-def _copy_lanes(_: Any, target: Any, to: Any, source: Any, start: Any) -> Any:
+@instruction
+def copy_lanes(_: Any, target: Any, to: Any, source: Any, start: Any) -> Any:
     """`target[to : to + LANES] = source[start : start + LANES]`."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
@@ -32,7 +34,8 @@ def _copy_lanes(_: Any, target: Any, to: Any, source: Any, start: Any) -> Any:
     return types.void(target, types.int64, source, types.int64), emit
 
 
-def _add_to_bins(_: Any, sums: Any, starts: Any, bins: Any, first: Any, pair: Any) -> Any:
+@instruction
+def add_to_bins(_: Any, sums: Any, starts: Any, bins: Any, first: Any, pair: Any) -> Any:
     """`sums[starts[lane] + bins[first + lane]] += pair` for each lane of the tuple `starts`."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
@@ -50,7 +53,3 @@ def _add_to_bins(_: Any, sums: Any, starts: Any, bins: Any, first: Any, pair: An
             builder.store(builder.fadd(builder.load(address, align=8), addend), address, align=8)
 
     return types.void(sums, starts, bins, types.int64, types.UniTuple(types.float64, 2)), emit
-
-
-copy_lanes: Any = intrinsic(_copy_lanes)
-add_to_bins: Any = intrinsic(_add_to_bins)

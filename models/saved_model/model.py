@@ -41,7 +41,9 @@ class SavedModel(Model):
         targets = self._fetches + [t for e in self._ensembles for t in [*e.inputs, e.logits]]
         self._receiver = receiver = find_receiver(export, targets)
         self.features = receiver.features
-        self.parses_examples = bool(receiver.examples) and not (receiver.raw or receiver.sequences)
+        self.parses_examples = bool(receiver.examples) and not (
+            receiver.bypasses_parsing or receiver.raw or receiver.sequences
+        )
         self._session = Session(export, receiver, targets, options.threads)
         self._outputs = [self._output(n, tensor, options) for n, tensor in tensors.items()]
         if not self.features:

@@ -41,16 +41,6 @@ def parsed_inputs(graph: Graph, node: Node) -> list[Input]:
     return inputs
 
 
-def parse_only(serialized: Any, inputs: Sequence[Input]) -> dict[str, Any]:
-    """A new parse op for just these inputs: its outputs, by the tensors that they stand for."""
-    parsed = tf.io.parse_example(serialized, {input_.name: _spec(input_) for input_ in inputs})
-    return {
-        name: tensor
-        for input_ in inputs
-        for name, tensor in zip(input_.tensors, _parts(parsed[input_.name]), strict=True)
-    }
-
-
 def _keys(graph: Graph, node: Node) -> list[list[str]]:
     """The sparse, dense and ragged features' names."""
     inputs = data_inputs(node)
@@ -76,17 +66,3 @@ def _strings(graph: Graph, tensors: Sequence[str]) -> list[bytes]:
             )
         strings += values.tolist()
     return strings
-
-
-def _spec(input_: Input) -> Any:
-    if isinstance(input_, Dense):
-        default = None if input_.default is None else input_.default.reshape(input_.shape)
-        return tf.io.FixedLenFeature(input_.shape, input_.dtype, default)
-    if isinstance(input_, Ragged):
-        return tf.io.RaggedFeature(input_.dtype, row_splits_dtype=input_.splits_dtype)
-    return tf.io.VarLenFeature(input_.dtype)
-
-
-def _parts(value: Any) -> list[Any]:
-    parts: list[Any] = tf.nest.flatten(value, expand_composites=True)
-    return parts

@@ -9,7 +9,6 @@ from scorebeam.models.libraries.common import first_line
 from scorebeam.models.libraries.tensors import Array
 from scorebeam.models.saved_model.export import Export
 from scorebeam.models.saved_model.graph import damaged, missing_op, node_name
-from scorebeam.models.saved_model.parsing import parse_only
 from scorebeam.models.saved_model.receiver import Receiver
 from scorebeam.models.saved_model.runtime import tf
 
@@ -65,22 +64,11 @@ def _import(export: Export, receiver: Receiver, targets: Sequence[str]) -> dict[
     nodes = export.graph.needed([*named, *export.setup])
     graph_def = export.graph.graph_def(nodes)
     _refuse_python(graph_def)
-    replaced = _narrower_parse_op(receiver)
-    tf.graph_util.import_graph_def(graph_def, input_map=replaced, name="")
+    tf.graph_util.import_graph_def(graph_def, name="")
     present = {node.name for node in nodes}
     named += [name for name in export.files if node_name(name) in present]
     find = tf.compat.v1.get_default_graph().get_tensor_by_name
-    return {name: find(name) for name in named} | replaced
-
-
-def _narrower_parse_op(receiver: Receiver) -> dict[str, Any]:
-    """The export's own op would also parse, and require, the features that are not needed."""
-    if not (receiver.examples and receiver.bypasses_parsing) or receiver.sequences:
-        return {}
-    with tf.name_scope("scorebeam"):
-        serialized = tf.compat.v1.placeholder(tf.string, [None, *receiver.examples.shape])
-        parsed = parse_only(tf.reshape(serialized, [-1]), receiver.parsed)
-    return parsed | {receiver.examples.tensors[0]: serialized}
+    return {name: find(name) for name in named}
 
 
 def _refuse_python(graph_def: Any) -> None:

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from scorebeam.models.intrinsics import pointer, prefetch
 from scorebeam.models.jit import compiled
 from scorebeam.models.trees.forest import Array
-from scorebeam.models.trees.intrinsics import pointer, prefetch
 
 READABLE_TYPES = (pa.float32(), pa.float64(), pa.int32())
 

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from scorebeam.models.intrinsics import prefetch
 from scorebeam.models.jit import compiled
 from scorebeam.models.trees.columns import Columns, aligned, read_column
 from scorebeam.models.trees.forest import Array, Forest
-from scorebeam.models.trees.intrinsics import prefetch
 
 _VALUES_PER_TILE, _MOST_ROWS_PER_TILE = 2**17, 4096
 _STEPS_PER_SWEEP = 3

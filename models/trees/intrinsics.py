@@ -1,16 +1,17 @@
-"""What the kernels need and Numba lacks, written as LLVM IR. Nothing here checks bounds.
+"""What the tree kernels need and Numba lacks, written as LLVM IR. Nothing here checks bounds.
 
 The vectors are LLVM's portable ones, which it lowers to whatever the processor has.
 """
 
 import operator
-from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic, models, overload, register_model
+from numba.extending import models, overload, register_model
+
+from scorebeam.models.intrinsics import array_data, call, has_feature, instruction
 
 PLANE_BITS = 512
 FAN_OUT = 16
@@ -35,27 +36,14 @@ class _PlaneModel(models.PrimitiveModel):
         super().__init__(manager, plane, _WORDS)
 
 
-def _instruction(define: Callable[..., Any]) -> Any:
-    return intrinsic(define)
-
-
 def _splat(builder: Any, scalar: Any, lanes: int) -> Any:
     vector = ir.VectorType(scalar.type, lanes)(ir.Undefined)
     vector = builder.insert_element(vector, scalar, _INT32(0))
     return builder.shuffle_vector(vector, vector, ir.VectorType(_INT32, lanes)(None))
 
 
-def _call(builder: Any, name: str, result: Any, operands: list[Any]) -> Any:
-    kind = ir.FunctionType(result, [operand.type for operand in operands])
-    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), operands)
-
-
-def _data(context: Any, builder: Any, array_type: Any, array: Any) -> Any:
-    return context.make_array(array_type)(context, builder, array).data
-
-
 def _plane_address(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-    data = _data(context, builder, signature.args[0], arguments[0])
+    data = array_data(context, builder, signature.args[0], arguments[0])
     return builder.gep(builder.bitcast(data, _WORDS.as_pointer()), [arguments[1]])
 
 
@@ -63,7 +51,7 @@ def _load_vector(builder: Any, address: Any, lanes: int, item: Any) -> Any:
     return builder.load(builder.bitcast(address, ir.VectorType(item, lanes).as_pointer()), align=1)
 
 
-@_instruction
+@instruction
 def load(_: Any, planes: Any, index: Any) -> Any:
     """The `index`th 64 bytes of a contiguous array."""
 
@@ -73,7 +61,7 @@ def load(_: Any, planes: Any, index: Any) -> Any:
     return _plane(planes, types.int64), emit
 
 
-@_instruction
+@instruction
 def store(_: Any, planes: Any, index: Any, plane: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         builder.store(arguments[2], _plane_address(context, builder, signature, arguments), align=1)
@@ -81,7 +69,7 @@ def store(_: Any, planes: Any, index: Any, plane: Any) -> Any:
     return types.void(planes, types.int64, _plane), emit
 
 
-@_instruction
+@instruction
 def repeated(_: Any, word: Any) -> Any:
     """The plane that has this 64-bit word throughout."""
 
@@ -91,11 +79,11 @@ def repeated(_: Any, word: Any) -> Any:
     return _plane(types.int64), emit
 
 
-def _define_operator(python_operator: Any, instruction: str) -> None:
-    @_instruction
+def _define_operator(python_operator: Any, name: str) -> None:
+    @instruction
     def apply(_: Any, left: Any, right: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-            return getattr(builder, instruction)(*arguments)
+            return getattr(builder, name)(*arguments)
 
         return _plane(_plane, _plane), emit
 
@@ -116,13 +104,13 @@ _define_operator(operator.lshift, "shl")
 _define_operator(operator.rshift, "lshr")
 
 
-@_instruction
+@instruction
 def count_reached(_: Any, cuts: Any, start: Any, value: Any) -> Any:
     """How many of `cuts[start : start + FAN_OUT]` are at most the value. NaN reaches none."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         array, start, value = arguments
-        address = builder.gep(_data(context, builder, cuts, array), [start])
+        address = builder.gep(array_data(context, builder, cuts, array), [start])
         block = _load_vector(builder, address, FAN_OUT, value.type)
         reached = builder.fcmp_ordered("<=", block, _splat(builder, value, FAN_OUT))
         mask = builder.bitcast(reached, ir.IntType(FAN_OUT))
@@ -131,7 +119,7 @@ def count_reached(_: Any, cuts: Any, start: Any, value: Any) -> Any:
     return types.int64(cuts, types.int64, cuts.dtype), emit
 
 
-@_instruction
+@instruction
 def add_by_shuffles(_: Any, table: Any, size: Any, at: Any, count: Any, sums: Any) -> Any:
     """`sums[:count] += table[at[:count]]`, with `count` rounded up to whole vectors.
 
@@ -140,10 +128,11 @@ def add_by_shuffles(_: Any, table: Any, size: Any, at: Any, count: Any, sums: An
     lanes = PLANE_BITS // table.dtype.bitwidth
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        if "+avx512f" not in context.codegen().magic_tuple()[2].split(","):
+        if not has_feature(context, "avx512f"):
             return cgutils.false_bit
         entries, indices, totals = (
-            _data(context, builder, signature.args[index], arguments[index]) for index in (0, 2, 4)
+            array_data(context, builder, signature.args[index], arguments[index])
+            for index in (0, 2, 4)
         )
         size, count = arguments[1], arguments[3]
         item, number = context.get_value_type(table.dtype), size.type
@@ -171,34 +160,7 @@ def _shuffle(builder: Any, registers: list[Any], index: Any) -> Any:
     wide = builder.zext(index, ir.VectorType(ir.IntType(PLANE_BITS // lanes), lanes))
     if half == 1:
         name = f"llvm.x86.avx512.vpermi2var.{'ps' if lanes == 16 else 'pd'}.512"
-        return _call(builder, name, registers[0].type, [registers[0], wide, registers[1]])
+        return call(builder, name, registers[0].type, [registers[0], wide, registers[1]])
     is_low = builder.icmp_unsigned("==", builder.and_(wide, wide.type(half * lanes)), wide.type(0))
     low, high = (_shuffle(builder, part, index) for part in (registers[:half], registers[half:]))
     return builder.select(is_low, low, high)
-
-
-@_instruction
-def prefetch(_: Any, items: Any, index: Any) -> Any:
-    """Starts to bring an item of an array or a pointer into the cache. Never faults."""
-
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        first, index = arguments
-        if isinstance(items, types.Array):
-            first = _data(context, builder, items, first)
-        address = builder.gep(first, [index])
-        for_reading, keep, as_data = _INT32(0), _INT32(3), _INT32(1)
-        operands = [builder.bitcast(address, cgutils.voidptr_t), for_reading, keep, as_data]
-        _call(builder, "llvm.prefetch.p0", ir.VoidType(), operands)
-
-    return types.void(items, types.int64), emit
-
-
-@_instruction
-def pointer(_: Any, address: Any, item: Any) -> Any:
-    """An address as a pointer to items of a NumPy type, to be indexed like an array."""
-    result = types.CPointer(item.instance_type)
-
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.inttoptr(arguments[0], context.get_value_type(result))
-
-    return result(types.int64, item), emit

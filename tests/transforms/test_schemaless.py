@@ -4,11 +4,17 @@ import json
 
 import pyarrow as pa
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from tensorflow.core.example.example_pb2 import Example
 
 from scorebeam import RequestError
 from scorebeam.transforms.formats import jsonl
+from scorebeam.transforms.formats.base import Projection
+from scorebeam.transforms.formats.buffers import stretches
+from scorebeam.transforms.formats.examples import decode_examples
 from scorebeam.transforms.source import Needs
-from tests.support import frame_record, make_rows, write_tfrecord
+from tests.support import frame_record, make_rows, serialize_example, write_tfrecord
 from tests.transforms.files import numbers, read
 
 
@@ -41,6 +47,31 @@ def test_unpacked_values_and_unknown_fields_decode_as_protobuf_has_them(tmp_path
     assert read(write_tfrecord(tmp_path / "rows", [record])).rows == [
         {"f": [1.5, 2.0], "i": [7, 300]}
     ]
+
+
+FEATURES = st.dictionaries(
+    st.text("ab_", min_size=1, max_size=13),
+    st.lists(st.integers(-(2**63), 2**63 - 1), min_size=1, max_size=3),
+    max_size=6,
+)
+
+
+@given(st.lists(st.tuples(FEATURES, FEATURES), min_size=1, max_size=4))
+def test_joined_records_decode_as_protobuf_merges_them(pairs):
+    records = []
+    for first, second in pairs:
+        cleared = Example()
+        for name in list(first)[:1]:
+            cleared.features.feature[name].Clear()
+        parts = serialize_example(first), cleared.SerializeToString(), serialize_example(second)
+        records.append(b"".join(parts))
+    names = sorted({name for pair in pairs for features in pair for name in features})
+    wanted = Projection(carried=dict.fromkeys(names, pa.list_(pa.int64())))
+    expected = [
+        {name: list(features[name].int64_list.value) or None for name in names}
+        for features in (Example.FromString(record).features.feature for record in records)
+    ]
+    assert decode_examples(*stretches(pa.array(records)), wanted).table.to_pylist() == expected
 
 
 def test_a_record_that_is_no_example_is_bad_alone(tmp_path):

@@ -36,6 +36,12 @@ def unpack(array: pa.Array) -> tuple[Bytes, Positions]:
     return frozen(np.frombuffer(data or b"", np.uint8)), bounds.copy()
 
 
+def stretches(array: pa.Array) -> tuple[Bytes, Positions, Positions]:
+    """The reverse of `slices`."""
+    data, bounds = unpack(array)
+    return data, bounds[:-1], bounds[1:]
+
+
 def joined(array: pa.Array) -> pa.Buffer:
     data, bounds = unpack(array)
     return pa.py_buffer(data[bounds[0] : bounds[-1]])
@@ -86,16 +92,41 @@ def same_bytes(
 ) -> bool:
     """Whether `data[start:stop]` is the `index`th value of an unpacked array."""
     first = bounds[index]
-    same: bool = bounds[index + 1] - first == stop - start
-    for offset in range(stop - start if same else 0):
-        same &= data[np.uint64(start + offset)] == values[np.uint64(first + offset)]
-    return same
+    length = stop - start
+    if bounds[index + 1] - first != length:
+        return False
+    difference = 0
+    if length < 4:
+        for offset in range(length):
+            difference |= data[start + offset] ^ values[first + offset]
+        return difference == 0
+    offset = length - 4  # From the end, where names and keys mostly differ.
+    while offset > 0 and load32(data, start + offset) == load32(values, first + offset):
+        offset -= 4
+    return offset <= 0 and load32(data, start) == load32(values, first)
+
+
+@compiled_in_place
+def copy_bytes(data: Bytes, start: int, stop: int, target: Bytes, at: int) -> None:
+    for offset in range(stop - start):
+        target[np.uint64(at + offset)] = data[np.uint64(start + offset)]
 
 
 @compiled_in_place
 def hash_bytes(data: Bytes, start: int, stop: int) -> int:
-    """FNV-1a, which is the same in every process."""
-    state = np.uint64(0xCBF29CE484222325)
-    for at in range(start, stop):
-        state = (state ^ np.uint64(data[np.uint64(at)])) * np.uint64(0x100000001B3)
-    return as_int(state)
+    """The same in every process. Takes four bytes at a time, of which the last may overlap."""
+    state = stop - start
+    if stop - start < 4:
+        for at in range(start, stop):
+            state = state << 8 | data[at]
+    else:
+        while start + 4 < stop:
+            state, start = _mixed(state, load32(data, start)), start + 4
+        state ^= load32(data, stop - 4)
+    return _mixed(state, 0)
+
+
+@compiled_in_place
+def _mixed(state: int, word: int) -> int:
+    product = np.uint64(state ^ word) * np.uint64(0x9E3779B97F4A7C15)
+    return as_int(product ^ product >> np.uint64(32))

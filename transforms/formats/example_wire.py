@@ -4,16 +4,19 @@ Example { Features features = 1 }      Features { map<string, Feature> feature =
 Feature { oneof: BytesList = 1, FloatList = 2, Int64List = 3 }      each list { repeated value = 1 }
 """
 
+from typing import NamedTuple
+
 import numpy as np
 import numpy.typing as npt
 
+from scorebeam.models.intrinsics import prefetch
 from scorebeam.models.jit import compiled, compiled_in_place
 from scorebeam.transforms.formats.buffers import (
     Bytes,
     Positions,
     as_int,
+    copy_bytes,
     hash_bytes,
-    load32,
     read_varint,
     same_bytes,
 )
@@ -24,16 +27,39 @@ WHOLE, MALFORMED, HAS_STRAY = range(3)
 _VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
 _FIRST, _SECOND = 1 << 3 | _DELIMITED, 2 << 3 | _DELIMITED
 _BROKEN = -1
+_ROWS_AHEAD = 24
 
-Places = npt.NDArray[np.int32]
-"""By feature and row: the kind, and the start and stop of the list of values."""
+
+class Names(NamedTuple):
+    spellings: Bytes
+    bounds: Positions
+    table: Positions
+
+
+class Found(NamedTuple):
+    kinds: Bytes
+    """By feature and row."""
+    places: npt.NDArray[np.int32]
+    """By feature and row, the start and stop of the list of values."""
+    states: Bytes
+    """By row."""
+
+
+class Lists(NamedTuple):
+    """Arrow's buffers for one feature."""
+
+    offsets: npt.NDArray[np.int32]
+    numbers: Positions
+    """Integers, or the bounds of bytes values."""
+    raw: Bytes
+    """Floats, or the content of bytes values."""
 
 
 @compiled
 def name_table(names: Bytes, bounds: Positions) -> Positions:
     """An open-addressed hash table of each name's index, with -1 in the empty slots."""
     size = 8
-    while size < 4 * len(bounds):
+    while size < 16 * len(bounds):
         size *= 2
     table = np.full(size, -1, np.int64)
     for index in range(len(bounds) - 1):
@@ -45,71 +71,60 @@ def name_table(names: Bytes, bounds: Positions) -> Positions:
 
 
 @compiled_in_place
-def locate(
-    data: Bytes,
-    rows: Positions,
-    names: Bytes,
-    bounds: Positions,
-    table: Positions,
-    places: Places,
-    states: Bytes,
-) -> None:
-    """Fills `places` for the named features, and `states` for each row."""
-    for row in range(len(rows) - 1):
-        at, row_stop = rows[row], rows[row + 1]
-        while at < row_stop and states[row] != MALFORMED:
-            tag, entry, at = _field(data, at, row_stop)
+def locate(data: Bytes, starts: Positions, stops: Positions, names: Names, found: Found) -> None:
+    """Finds the named features of each record, and judges the record."""
+    kinds, places, states = found
+    for row in range(len(starts)):
+        at = starts[row]
+        while at < stops[row] and states[row] != MALFORMED:
+            tag, entry, at = _field(data, at, stops[row])
             while tag == _FIRST and entry < at:
                 entry_tag, start, entry = _field(data, entry, at)
-                name, name_stop, kind, values, values_stop = 0, 0, ABSENT, 0, 0
                 if entry_tag == _FIRST:
                     name, name_stop, kind, values, values_stop = _entry(data, start, entry)
-                if _BROKEN in (entry_tag, kind):
-                    tag = _BROKEN
-                elif kind != ABSENT:
-                    index = _find(data, name, name_stop, names, bounds, table)
-                    if index < 0:
+                    index = _find(data, name, name_stop, names)
+                    if kind == _BROKEN:
+                        tag = _BROKEN
+                    elif index >= 0:  # Of two entries with one name, the later counts.
+                        kinds[index, row] = kind
+                        places[index, row, 0], places[index, row, 1] = values, values_stop
+                    elif kind != ABSENT:
                         states[row] = HAS_STRAY
-                    else:
-                        places[index, row, 0] = kind
-                        places[index, row, 1] = values
-                        places[index, row, 2] = values_stop
+                elif entry_tag == _BROKEN:
+                    tag = _BROKEN
             if tag == _BROKEN:
                 states[row] = MALFORMED
 
 
-@compiled
-def extract(
-    data: Bytes, places: Places, kind: int, states: Bytes
-) -> tuple[npt.NDArray[np.int32], Positions]:
-    """One feature's list offsets and values: integers, float bits, or bytes' starts and stops."""
-    room = 0
-    for row in range(len(places)):
-        room += places[row, 2] - places[row, 1]
-    values = np.empty(room, np.int64)  # No value takes fewer bytes than it takes slots here.
-    offsets = np.zeros(len(places) + 1, np.int32)
-    count = 0
-    for row in range(len(places)):
-        at, stop = as_int(places[row, 1]), as_int(places[row, 2])
-        while places[row, 0] == kind and at < stop:
+@compiled_in_place
+def extract(data: Bytes, found: Found, index: int, kind: int, lists: Lists) -> int:
+    """Fills `lists` from the rows in which a feature has this kind, and counts the values."""
+    kinds, places, states = found.kinds[index], found.places[index], found.states
+    offsets, numbers, raw = lists
+    count = size = offsets[0] = numbers[0] = 0
+    for row in range(len(kinds)):
+        prefetch(data, places[min(row + _ROWS_AHEAD, len(kinds) - 1), 0])
+        at, stop = as_int(places[row, 0]), as_int(places[row, 1])
+        while kinds[row] == kind and at < stop:
             tag, start, at = _field(data, at, stop)
             if kind == BYTES and tag == _FIRST:
-                values[count], values[count + 1] = start, at
-                count, start = count + 2, at
+                copy_bytes(data, start, at, raw, size)
+                count, size, start = count + 1, size + at - start, at
+                numbers[count] = size
             elif kind == FLOAT and tag in (_FIRST, 1 << 3 | _FIXED32):
-                while start + 4 <= at:
-                    values[count] = load32(data, start)
-                    count, start = count + 1, start + 4
+                floats = (at - start) >> 2
+                copy_bytes(data, start, start + 4 * floats, raw, 4 * count)
+                count, start = count + floats, start + 4 * floats
             elif kind == INT64 and tag in (_FIRST, 1 << 3 | _VARINT):
                 while start < at:
-                    values[count], start = read_varint(data, start, at)
+                    numbers[count], start = read_varint(data, start, at)
                     count += 1
             elif tag >> 3 != 1:
                 start = at
             if tag == _BROKEN or start != at:
                 states[row] = MALFORMED
-        offsets[row + 1] = count // 2 if kind == BYTES else count
-    return offsets, values[:count]
+        offsets[row + 1] = count
+    return count
 
 
 @compiled_in_place
@@ -152,10 +167,10 @@ def _entry(data: Bytes, at: int, stop: int) -> tuple[int, int, int, int, int]:
 
 
 @compiled_in_place
-def _find(
-    data: Bytes, start: int, stop: int, names: Bytes, bounds: Positions, table: Positions
-) -> int:
+def _find(data: Bytes, start: int, stop: int, names: Names) -> int:
+    """The index of the name, or -1."""
+    spellings, bounds, table = names
     slot = hash_bytes(data, start, stop) & (len(table) - 1)
-    while table[slot] >= 0 and not same_bytes(data, start, stop, names, bounds, table[slot]):
+    while table[slot] >= 0 and not same_bytes(data, start, stop, spellings, bounds, table[slot]):
         slot = (slot + 1) & (len(table) - 1)
     return as_int(table[slot])

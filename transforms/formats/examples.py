@@ -1,5 +1,7 @@
 """Decodes the needed features of tf.Example records into Arrow lists."""
 
+from typing import Any
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -9,7 +11,9 @@ from scorebeam.models.feature import is_number, item_type
 from scorebeam.models.scoring import BadRow
 from scorebeam.transforms.formats import example_wire as wire
 from scorebeam.transforms.formats.base import EXAMPLE, Chunk, Projection, table_of
-from scorebeam.transforms.formats.buffers import Bytes, slices, unpack
+from scorebeam.transforms.formats.buffers import Bytes, Positions, slices, unpack
+
+_ITEM_TYPES = {wire.BYTES: pa.binary(), wire.FLOAT: pa.float32(), wire.INT64: pa.int64()}
 
 
 def examples_schema(records: pa.Array) -> pa.Schema:
@@ -35,27 +39,26 @@ class StrayFeature(Exception):
     """A record has a feature beyond those that were meant to be all. The argument is its name."""
 
 
-def decode_examples(records: pa.Array, projection: Projection) -> Chunk:
+def decode_examples(
+    data: Bytes, starts: Positions, stops: Positions, projection: Projection
+) -> Chunk:
     """A feature that a record lacks is null there, which differs from an empty list."""
     types = decoded_types(projection)
     names = list(dict.fromkeys([*types, *projection.watched]))
-    spelled = unpack(pa.array(names, pa.string()))
-    data, bounds = unpack(records)
-    places = np.zeros((len(names), len(records), 3), np.int32)
-    states = np.zeros(len(records), np.uint8)
-    wire.locate(data, bounds, *spelled, wire.name_table(*spelled), places, states)
-    if projection.everything and wire.HAS_STRAY in states:
-        strays = examples_schema(records.filter(states == wire.HAS_STRAY)[:1]).names
+    found = _locate(data, starts, stops, names)
+    if projection.everything and wire.HAS_STRAY in found.states:
+        first = np.flatnonzero(found.states == wire.HAS_STRAY)[:1]
+        strays = examples_schema(slices(data, starts[first], stops[first])).names
         raise StrayFeature(min(set(strays) - set(names), default=""))
-    by_name = dict(zip(names, places, strict=True))
-    columns = {name: _column(data, by_name[name], types[name], states) for name in types}
+    columns = {name: _column(data, found, index, types[name]) for index, name in enumerate(types)}
     if projection.parsed_by_model is not None:
-        columns[EXAMPLE] = records
-    malformed = np.flatnonzero(states == wire.MALFORMED).tolist()
+        columns[EXAMPLE] = slices(data, starts, stops)
+    malformed = np.flatnonzero(found.states == wire.MALFORMED).tolist()
+    seen = (name for name, kinds in zip(names, found.kinds, strict=True) if kinds.any())
     return Chunk(
-        table_of(columns, len(records)),
+        table_of(columns, len(starts)),
         [BadRow(row, None, "the record is not a tf.Example") for row in malformed],
-        frozenset(name for name in projection.watched if by_name[name][:, 0].any()),
+        projection.watched and projection.watched.intersection(seen),
     )
 
 
@@ -65,9 +68,19 @@ def decoded_types(projection: Projection) -> dict[str, pa.DataType]:
     return types | {name: type_ or pa.binary() for name, type_ in projection.carried.items()}
 
 
-def _column(data: Bytes, places: wire.Places, wanted: pa.DataType, states: Bytes) -> pa.Array:
-    kinds = [kind for kind in (wire.BYTES, wire.FLOAT, wire.INT64) if kind in places[:, 0]]
-    lists = [_lists(data, places, kind, states) for kind in kinds or [_kind_for(wanted)]]
+def _locate(data: Bytes, starts: Positions, stops: Positions, names: list[str]) -> wire.Found:
+    spelled, shape = unpack(pa.array(names, pa.string())), (len(names), len(starts))
+    known = wire.Names(*spelled, wire.name_table(*spelled))
+    found = wire.Found(
+        np.zeros(shape, np.uint8), np.zeros((*shape, 2), np.int32), np.zeros(len(starts), np.uint8)
+    )
+    wire.locate(data, starts, stops, known, found)
+    return found
+
+
+def _column(data: Bytes, found: wire.Found, index: int, wanted: pa.DataType) -> pa.Array:
+    kinds = [kind for kind in _ITEM_TYPES if kind in found.kinds[index]]
+    lists = [_lists(data, found, index, kind) for kind in kinds or [_kind_for(wanted)]]
     if len(lists) == 1:
         return lists[0]
     # Rows disagree on the kind, so each goes in a form that keeps its value, to be judged alone.
@@ -79,16 +92,22 @@ def _column(data: Bytes, places: wire.Places, wanted: pa.DataType, states: Bytes
     return pc.coalesce(*(column.cast(pa.list_(pa.binary())) for column in texts))
 
 
-def _lists(data: Bytes, places: wire.Places, kind: int, states: Bytes) -> pa.Array:
-    offsets, values = wire.extract(data, places, kind, states)
+def _lists(data: Bytes, found: wire.Found, index: int, kind: int) -> pa.Array:
+    places, absent = found.places[index], found.kinds[index] != kind
+    room = int((places[:, 1] - places[:, 0]).sum())  # No value takes less than a byte there.
+    lists = wire.Lists(
+        np.empty(len(places) + 1, np.int32),
+        np.empty(1 if kind == wire.FLOAT else room + 1, np.int64),
+        np.empty(0 if kind == wire.INT64 else room, np.uint8),
+    )
+    count = wire.extract(data, found, index, kind, lists)
+    # The copies let go of the room that was not needed.
+    buffers: list[Any] = [lists.numbers[:count].copy() if kind == wire.INT64 else lists.raw]
     if kind == wire.BYTES:
-        items = slices(data, values[0::2], values[1::2])
-    elif kind == wire.FLOAT:
-        items = pa.array(values.astype(np.uint32).view(np.float32))
-    else:
-        items = pa.array(values.copy())  # Lets go of the room that was not needed.
-    absent = places[:, 0] != kind
-    return pa.ListArray.from_arrays(offsets, items, mask=pa.array(absent) if absent.any() else None)
+        buffers.insert(0, lists.numbers[: count + 1].astype(np.int32))
+    items = pa.Array.from_buffers(_ITEM_TYPES[kind], count, [None, *map(pa.py_buffer, buffers)])
+    mask = pa.array(absent) if absent.any() else None
+    return pa.ListArray.from_arrays(lists.offsets, items, mask=mask)
 
 
 def _kind_for(wanted: pa.DataType) -> int:

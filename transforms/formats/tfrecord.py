@@ -15,14 +15,15 @@ from scorebeam.transforms.formats.examples import (
 )
 from scorebeam.transforms.formats.records import Block, RecordReader
 
-_PLACES_AT_ONCE = 2**19
+_PLACES_AT_ONCE = 2**21
 
 
 class TfRecordReader(RecordReader):
     has_schema = False
 
     def schema(self) -> pa.Schema:
-        return examples_schema(self._checked_records(self.first_block(), 1))
+        _verify(block := self.first_block(), 1)
+        return examples_schema(block.records())
 
     def frame(self, data: Bytes, at_end: bool, first_row: int) -> Block:
         starts, stops, consumed, outcome = framing.find_records(data)
@@ -34,16 +35,17 @@ class TfRecordReader(RecordReader):
         return Block(data, starts, stops, consumed, len(starts))
 
     def parse(self, block: Block, first_row: int) -> Iterator[Chunk]:
-        records = self._checked_records(block, first_row)
+        _verify(block, first_row)
         # The decoder keeps a place for every feature of every row, present or not.
         step = max(_PLACES_AT_ONCE // max(len(decoded_types(self.projection)), 1), 1)
-        for start in range(0, len(records), step):
+        for start in range(0, block.rows, step):
+            starts, stops = block.starts[start : start + step], block.stops[start : start + step]
             try:
-                yield decode_examples(records[start : start + step], self.projection)
+                yield decode_examples(block.data, starts, stops, self.projection)
             except StrayFeature as stray:
                 raise self.unknown_column(stray.args[0]) from None
 
-    def _checked_records(self, block: Block, first_row: int) -> pa.Array:
-        if (bad := framing.first_bad_checksum(block.data, block.starts, block.stops)) >= 0:
-            raise Damage(f"record {first_row + bad:,} fails its checksum")
-        return block.records()
+
+def _verify(block: Block, first_row: int) -> None:
+    if (bad := framing.first_bad_checksum(block.data, block.starts, block.stops)) >= 0:
+        raise Damage(f"record {first_row + bad:,} fails its checksum")

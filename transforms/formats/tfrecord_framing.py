@@ -3,10 +3,19 @@
 import numpy as np
 import pyarrow as pa
 
+from scorebeam.models.intrinsics import crc32c_step
 from scorebeam.models.jit import compiled, compiled_in_place
 from scorebeam.transforms.formats import detection
 from scorebeam.transforms.formats.base import MAX_RECORD_BYTES
-from scorebeam.transforms.formats.buffers import Bytes, Positions, doubled, frozen, load32, unpack
+from scorebeam.transforms.formats.buffers import (
+    Bytes,
+    Positions,
+    copy_bytes,
+    doubled,
+    frozen,
+    load32,
+    unpack,
+)
 
 HEADER_BYTES, FOOTER_BYTES = 12, 4
 WHOLE, BAD_LENGTH, TOO_LONG = range(3)
@@ -75,8 +84,7 @@ def _frame(data: Bytes, bounds: Positions, framed: Bytes, readable: Bytes) -> No
         _store32(framed, at, stop - start)
         _store32(framed, at + 8, _checksum(readable, at, at + 8))
         at += HEADER_BYTES
-        for offset in range(stop - start):
-            framed[at + offset] = data[start + offset]
+        copy_bytes(data, start, stop, framed, at)
         _store32(framed, at + stop - start, _checksum(data, start, stop))
         at += stop - start + FOOTER_BYTES
 
@@ -85,10 +93,12 @@ def _frame(data: Bytes, bounds: Positions, framed: Bytes, readable: Bytes) -> No
 def _checksum(data: Bytes, at: int, stop: int) -> int:
     crc = 0xFFFFFFFF
     while at + 8 <= stop:
-        low, high, crc = load32(data, at) ^ crc, load32(data, at + 4), 0
-        for byte in range(4):
-            crc ^= _TABLES[7 - byte, (low >> 8 * byte) & 0xFF]
-            crc ^= _TABLES[3 - byte, (high >> 8 * byte) & 0xFF]
+        word = load32(data, at) | load32(data, at + 4) << 32
+        mixed, crc = word ^ crc, crc32c_step(crc, word)
+        if crc32c_step(0, 0) < 0:
+            crc = 0
+            for byte in range(8):
+                crc ^= _TABLES[7 - byte, (mixed >> 8 * byte) & 0xFF]
         at += 8
     for rest in range(at, stop):
         crc = _TABLES[0, (crc ^ data[rest]) & 0xFF] ^ (crc >> 8)

@@ -88,11 +88,12 @@ class Observer:
         offered = dict(zip(sample.schema.names, sample.columns, strict=True))
         decoded = {}
         if EXAMPLE in offered:
+            from scorebeam.transforms.formats.buffers import stretches
             from scorebeam.transforms.formats.examples import decode_examples
 
             types = {self.bind.get(f.name, f.name): f.type for f in self.features}
             unread = {name: type_ for name, type_ in types.items() if name not in offered}
-            table = decode_examples(offered[EXAMPLE], Projection(features=unread)).table
+            table = decode_examples(*stretches(offered[EXAMPLE]), Projection(features=unread)).table
             decoded = {name: table[name].combine_chunks() for name in unread}
         optional = {feature.name for feature in self.features}
         bound = bind_features(self.features, offered | decoded, self.bind, optional)

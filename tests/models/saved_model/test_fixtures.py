@@ -52,7 +52,6 @@ def test_columns(case):
 
 @pytest.mark.parametrize("case", sorted(set(CASES) - RAW))
 def test_examples(case):
-    assert loaded(case).parses_examples
     assert_expected(case, loaded(case).score_examples(records(case)))
 
 
@@ -60,4 +59,4 @@ def test_examples(case):
 def test_only_forwarded_keys_are_called_forwarded(case):
     key = json.loads((FIXTURES / case / "case.json").read_text())["key"]
     assert loaded(case).forwarded == ((key,) if case.endswith("forwarded") else ())
-    assert loaded(case).parses_examples == (case not in RAW)
+    assert loaded(case).describe()["receives"] == ("tensors" if case in RAW else "tf.Example")

@@ -89,11 +89,11 @@ def model(request, tmp_path_factory):
     return load_model(path, binary=["town", "joined"], threads=1)
 
 
-def test_features_come_from_the_parse_op(model):
+def test_features_come_from_the_parse_op(model, request):
     features = {feature.name: feature for feature in model.features}
     assert {name: features[name].type for name in features} == {f.name: f.type for f in SCHEMA}
     assert [name for name in features if features[name].required] == ["count"]
-    assert model.parses_examples
+    assert model.parses_examples == (request.node.callspec.params["model"] is one_at_a_time)
 
 
 @settings(max_examples=30)
@@ -129,7 +129,7 @@ def test_only_bad_records_are_rejected_each_with_a_short_reason(model):
 def test_features_that_the_outputs_do_not_need_are_not_required(tmp_path):
     model = load_model(save_graph(tmp_path / "export", in_a_graph), outputs=["clicked"])
     assert [feature.name for feature in model.features] == ["clicks"]
-    assert model.score_examples(serialize([{"clicks": [1, 2]}])).to_pydict() == {"clicked": [3]}
+    assert model.predict(pa.table({"clicks": [[1, 2]]})).to_pydict() == {"clicked": [3]}
 
 
 def test_a_sequence_is_not_padded_to_its_neighbours(tmp_path):
