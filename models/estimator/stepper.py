@@ -1,7 +1,7 @@
 """One training step and its hooks, at less cost than `MonitoredSession.run`."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import tensorflow.compat.v1 as tf1
 
@@ -9,14 +9,22 @@ from scorebeam.models.errors import RequestError, listed
 from scorebeam.models.estimator.spec import Hook
 
 
+class _Prepared(NamedTuple):
+    identities: Any
+    fetches: Any
+    """Held so that no other object can take their identities."""
+    call: Callable[[], Any]
+
+
 class Stepper:
-    """A step for which no hook asks anything takes a call that was prepared in advance."""
+    """A step that asks for the same as an earlier one takes a call that was prepared then."""
 
     def __init__(self, session: tf1.Session, fetches: Any, hooks: Sequence[Hook]) -> None:
         self._session = session
         self._fetches = fetches
         self._hooks = hooks
         self._plain_step = session.make_callable(fetches)
+        self._prepared: _Prepared | None = None
         self._context = tf1.train.SessionRunContext(tf1.train.SessionRunArgs(fetches), session)
         self._no_values = tf1.train.SessionRunValues(None, tf1.RunOptions(), tf1.RunMetadata())
 
@@ -53,8 +61,27 @@ class Stepper:
         wanted = {
             i: request.fetches for i, request in requests.items() if request.fetches is not None
         }
-        values, results = self._session.run([fetches, wanted], feeds, options, metadata)
+        if feeds or options.ListFields():
+            values, results = self._session.run([fetches, wanted], feeds, options, metadata)
+        else:
+            values, results = self._call_for([fetches, wanted])()
         for index, hook in enumerate(self._hooks):
             own = tf1.train.SessionRunValues(results.get(index), options, metadata)
             hook.after_run(self._context, own)
         return values
+
+    def _call_for(self, fetches: Any) -> Callable[[], Any]:
+        identities = _identities(fetches)
+        if self._prepared is None or self._prepared.identities != identities:
+            call = self._session.make_callable(fetches)
+            self._prepared = _Prepared(identities, tf1.nest.flatten(fetches), call)
+        return self._prepared.call
+
+
+def _identities(fetches: Any) -> Any:
+    """Compares equal for the same tensors in the same structure, whatever their `==` does."""
+    if isinstance(fetches, dict):
+        return type(fetches), [(name, _identities(value)) for name, value in fetches.items()]
+    if isinstance(fetches, list | tuple):
+        return type(fetches), [*map(_identities, fetches)]
+    return id(fetches)

@@ -12,6 +12,10 @@ from scorebeam.models.feature import Feature
 _LONGEST_REASON = 200
 
 
+class Uncovered(Exception):
+    """A tree model has something that our kernel lacks, and so its own library scores it."""
+
+
 def first_line(text: object) -> str:
     """The start of a library's message, which may quote a whole row."""
     line = str(text).strip().partition("\n")[0]

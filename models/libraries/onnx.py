@@ -1,4 +1,4 @@
-"""ONNX models, run by ONNX Runtime. Outputs keep the names that the graph gives them."""
+"""ONNX models, run by ONNX Runtime or `onnx_trees`. Outputs keep the graph's names for them."""
 
 import os
 from pathlib import Path
@@ -9,12 +9,14 @@ import pyarrow as pa
 
 from scorebeam.models.errors import DataError, RequestError, import_extra, listed
 from scorebeam.models.feature import Feature, is_list, item_type
-from scorebeam.models.libraries.common import first_line, unreadable
+from scorebeam.models.libraries.common import Uncovered, first_line, unreadable
+from scorebeam.models.libraries.onnx_trees import OnnxTrees
 from scorebeam.models.libraries.tensors import (
     Array,
     Output,
     Shape,
     as_tensor,
+    columns_of,
     input_type,
     score_in_runs,
     to_numpy,
@@ -22,6 +24,7 @@ from scorebeam.models.libraries.tensors import (
 from scorebeam.models.model import Model
 from scorebeam.models.options import ModelOptions
 from scorebeam.models.trees.inputs import feature_names
+from scorebeam.models.trees.tree_model import parsing
 
 _ITEM_TYPES = {
     f"tensor({name})": pa.type_for_alias(name)
@@ -47,29 +50,36 @@ def load(path: Path, options: ModelOptions) -> Model:
     except Exception as error:  # ONNX Runtime's errors have no narrower base.
         raise unreadable("ONNX Runtime", error) from None
     takes_nan = any(node.op_type.startswith(_OPS_FOR_MISSING_VALUES) for node in proto.graph.node)
-    return OnnxModel(session, options, takes_nan)
+    return OnnxModel(session, options, takes_nan, _on_our_kernel(proto.graph, session))
 
 
 class OnnxModel(Model):
-    def __init__(self, session: Any, options: ModelOptions, takes_nan: bool) -> None:
-        self._session = session
+    def __init__(
+        self, session: Any, options: ModelOptions, takes_nan: bool, trees: OnnxTrees | None
+    ) -> None:
+        self._session, self._trees = session, trees
         inputs = session.get_inputs()
         self._shapes = {input_.name: _shape(input_) for input_ in inputs}
         self.features = _features(inputs, options, takes_nan)
         self._stacks_columns = bool(options.features)
         self._batch_size = next((rows for rows, *_ in self._shapes.values() if rows > 0), None)
         outputs = {output.name: output for output in session.get_outputs()}
+        # A converted LightGBM model declares one label, however many rows there are.
         self._outputs = [
-            Output.of(o.name, _ITEM_TYPES.get(o.type), _shape(o), self._batch_size)
+            Output.of(o.name, _ITEM_TYPES.get(o.type), _shape(o), self._batch_size or 1)
             for o in map(outputs.__getitem__, options.choose_outputs(list(outputs), list(outputs)))
         ]
         self.output_schema = pa.schema((output.name, output.type) for output in self._outputs)
 
     def describe(self) -> dict[str, Any]:
         producer = self._session.get_modelmeta().producer_name
-        return {"kind": "ONNX", "engine": "ONNX Runtime", "exported_by": producer}
+        engine = "scorebeam" if self._trees else "ONNX Runtime"
+        return {"kind": "ONNX", "engine": engine, "exported_by": producer}
 
     def score(self, features: pa.RecordBatch) -> pa.RecordBatch:
+        if self._trees:
+            arrays = self._trees.run(self.output_schema.names, self._as_columns(features))
+            return self._as_outputs(arrays, len(features))
         sequences = [f.name for f in self.features if pa.types.is_list(f.type)]
         return score_in_runs(self._run, features, self._batch_size, sequences)
 
@@ -84,12 +94,28 @@ class OnnxModel(Model):
             if type(error).__name__ not in ("InvalidArgument", "Fail", "RuntimeException"):
                 raise
             raise DataError(first_line(str(error).rpartition("Status Message: ")[2])) from None
-        columns = [o.column(a, len(batch)) for o, a in zip(self._outputs, arrays, strict=True)]
+        return self._as_outputs(arrays, len(batch))
+
+    def _as_outputs(self, arrays: list[Array], rows: int) -> pa.RecordBatch:
+        columns = [o.column(a, rows) for o, a in zip(self._outputs, arrays, strict=True)]
         return pa.RecordBatch.from_arrays(columns, schema=self.output_schema)
+
+    def _as_columns(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        if self._stacks_columns:
+            return batch
+        return columns_of(self._values(batch)[0].reshape(len(batch), -1))
 
     def _values(self, batch: pa.RecordBatch) -> list[Array]:
         columns = [to_numpy(c.flatten() if is_list(c.type) else c) for c in batch.columns]
         return [np.stack(columns, axis=1)] if self._stacks_columns else columns
+
+
+def _on_our_kernel(graph: Any, session: Any) -> OnnxTrees | None:
+    try:
+        with parsing():
+            return OnnxTrees(graph, session)
+    except (Uncovered, RequestError):  # ONNX Runtime has accepted the graph, so it can run it.
+        return None
 
 
 def _drop_zip_maps(graph: Any) -> bool:

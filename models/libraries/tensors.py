@@ -51,6 +51,10 @@ def as_tensor(name: str, values: Array, rows: int, shape: Shape) -> Array:
     return values.reshape(rows, *(length // stride if size < 0 else size for size in shape))
 
 
+def columns_of(matrix: Array) -> pa.RecordBatch:
+    return pa.record_batch(list(matrix.T.copy()), list(map(str, range(matrix.shape[1]))))
+
+
 def as_column(items: pa.Array, shape: Shape) -> pa.Array:
     """Folds flat items into a list for each dimension after the first."""
     for depth in reversed(range(1, len(shape))):

@@ -1,4 +1,4 @@
-"""Yggdrasil Decision Forests models, run by YDF."""
+"""Yggdrasil Decision Forests models. YDF runs those that `ydf_trees` does not cover."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from scorebeam.models.errors import DataError, RequestError, import_extra
 from scorebeam.models.feature import Feature
 from scorebeam.models.libraries.common import (
+    Uncovered,
     blank_row,
     category,
     first_line,
@@ -18,6 +19,7 @@ from scorebeam.models.libraries.common import (
     unreadable,
 )
 from scorebeam.models.libraries.tensors import Array, row_lengths, to_numpy
+from scorebeam.models.libraries.ydf_trees import BOOLEAN_LABELS, BoostedTrees
 from scorebeam.models.model import Model, usable_cores
 from scorebeam.models.options import ModelOptions
 
@@ -32,7 +34,7 @@ class _Input(NamedTuple):
 def load(path: Path, options: ModelOptions) -> Model:
     ydf = import_extra("ydf", "ydf", "A YDF model")
     try:
-        return YdfModel(ydf.load_model(str(path), verbose=False), options)
+        return YdfModel(ydf.load_model(str(path), verbose=False), path, options)
     except RequestError:
         raise
     except (ValueError, RuntimeError, OSError) as error:
@@ -40,7 +42,7 @@ def load(path: Path, options: ModelOptions) -> Model:
 
 
 class YdfModel(Model):
-    def __init__(self, forest: Any, options: ModelOptions) -> None:
+    def __init__(self, forest: Any, folder: Path, options: ModelOptions) -> None:
         self._forest = forest
         self._threads = 1 if options.threads else usable_cores()
         self._inputs = _inputs(forest)
@@ -49,31 +51,52 @@ class YdfModel(Model):
         self._classes = pa.array(forest.label_classes() if is_classifier else [], pa.string())
         default = ["prediction", *(["predicted_class"] if is_classifier else [])]
         self._outputs = options.choose_outputs([*default, "contributions"], default)
+        self._boosted = self._on_our_kernel(folder)
         self.output_schema = self.score(blank_row(self.features)).schema
 
     def describe(self) -> dict[str, Any]:
         facts = {"learner": self._forest.name(), "task": self._forest.task().name}
         classes = {"classes": self._classes.to_pylist()} if len(self._classes) else {}
-        return {"kind": "YDF", "engine": "ydf", **facts, **classes}
+        return {
+            "kind": "YDF",
+            "engine": "scorebeam" if self._boosted else "ydf",
+            **facts,
+            **classes,
+        }
 
     def score(self, features: pa.RecordBatch) -> pa.RecordBatch:
-        data = {i.feature.name: i.encode(features[i.feature.name]) for i in self._inputs}
         try:
-            predictions = self._forest.predict(data, num_threads=self._threads)
-            columns = [self._output(name, data, predictions) for name in self._outputs]
+            predictions = (self._boosted.predict if self._boosted else self._predict)(features)
+            columns = [self._output(name, features, predictions) for name in self._outputs]
         except ValueError as error:
             raise DataError(first_line(error)) from None
         return pa.record_batch(columns, self._outputs)
 
-    def _output(self, name: str, data: dict[str, Any], predictions: Array) -> pa.Array:
+    def _on_our_kernel(self, folder: Path) -> BoostedTrees | None:
+        try:
+            boosted, row = BoostedTrees(self._forest, folder), blank_row(self.features)
+        except Uncovered:
+            return None
+        # YDF names the wrong activation for some losses, such as Poisson's.
+        agrees = np.allclose(boosted.predict(row), self._predict(row), rtol=1e-5, atol=1e-7)
+        return boosted if agrees else None
+
+    def _predict(self, features: pa.RecordBatch) -> Array:
+        predictions: Array = self._forest.predict(self._data(features), num_threads=self._threads)
+        return predictions
+
+    def _data(self, features: pa.RecordBatch) -> dict[str, Any]:
+        return {i.feature.name: i.encode(features[i.feature.name]) for i in self._inputs}
+
+    def _output(self, name: str, features: pa.RecordBatch, predictions: Array) -> pa.Array:
         if name == "predicted_class":
             chosen = predictions >= 0.5 if predictions.ndim == 1 else predictions.argmax(axis=1)
             return self._classes.take(chosen.astype(np.int64))
-        return _as_output(predictions if name == "prediction" else self._contributions(data))
+        return _as_output(predictions if name == "prediction" else self._contributions(features))
 
-    def _contributions(self, data: dict[str, Any]) -> Array:
+    def _contributions(self, features: pa.RecordBatch) -> Array:
         """For each output, a value for each feature and then the bias."""
-        by_name, bias = self._forest.predict_shap(data, num_threads=self._threads)
+        by_name, bias = self._forest.predict_shap(self._data(features), num_threads=self._threads)
         values = [by_name[name] for name in self._forest.input_feature_names()]
         return np.stack([*values, np.broadcast_to(bias, values[0].shape)], axis=-1)
 
@@ -149,7 +172,7 @@ def _label_encoder(name: str, column: Any) -> Callable[[pa.Array], Array]:
     spellings = np.array(known.to_pylist(), np.bytes_)
 
     def encode(labels: pa.Array) -> Array:
-        text = labels_as_text(labels, name, ["false", "true"]).cast(pa.binary())
+        text = labels_as_text(labels, name, BOOLEAN_LABELS).cast(pa.binary())
         encoded: Array = spellings[to_numpy(pc.index_in(text, known).fill_null(0))]
         return encoded
 

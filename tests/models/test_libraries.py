@@ -7,12 +7,14 @@ import sys
 import catboost
 import numpy as np
 import onnx
+import onnxruntime
 import pandas as pd
 import pyarrow as pa
 import pytest
 import ydf
 from onnx import TensorProto, helper
 from skl2onnx import to_onnx
+from sklearn import ensemble
 from sklearn.compose import make_column_transformer
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LinearRegression, LogisticRegression
@@ -183,6 +185,35 @@ def test_ydf(tmp_path, frame, learner, target):
         assert scored["predicted_class"].to_pylist() == trained.predict_class(frame).tolist()
 
 
+@pytest.mark.parametrize(
+    ("settings", "change", "engine"),
+    [
+        ({}, None, "scorebeam"),
+        ({"growing_strategy": "BEST_FIRST_GLOBAL", "forest_extraction": "DART"}, None, "scorebeam"),
+        ({"categorical_algorithm": "RANDOM"}, None, "scorebeam"),
+        ({"split_axis": "SPARSE_OBLIQUE"}, None, "ydf"),
+        ({"discretize_numerical_columns": True}, None, "ydf"),
+        ({"loss": "POISSON", "task": ydf.Task.REGRESSION}, None, "ydf"),
+        ({}, lambda model, rows: model.calibrate(rows), "ydf"),
+        ({}, lambda model, rows: model.set_output_logits(True), "ydf"),
+    ],
+)
+def test_ydf_boosted_trees_run_on_our_kernel_where_it_covers_them(
+    tmp_path, frame, settings, change, engine
+):
+    frame["y"] = labels(frame, "positive" if "task" in settings else "two")
+    learner = ydf.GradientBoostedTreesLearner
+    trained, path = train_ydf(tmp_path, learner, frame, label="y", **settings)
+    if change:
+        change(trained, frame)
+        trained.save(str(path))
+    frame.loc[:9, "city"], frame.loc[10:19, "city"] = "unseen", None
+    frame.loc[20:29, "x"], frame["shop"] = np.inf, frame["shop"] + 0.5  # On the thresholds.
+    model = load_model(path)
+    assert model.describe()["engine"] == engine
+    assert_close(model.predict(frame)["prediction"], trained.predict(frame))
+
+
 @pytest.mark.parametrize("target", ["two", "three"])
 def test_ydf_contributions_add_up_to_the_margin(tmp_path, frame, target):
     frame["y"] = labels(frame, target)
@@ -249,6 +280,50 @@ def test_an_onnx_matrix_is_a_list_column_or_named_columns(tmp_path):
         named.predict(pa.table({"a": [None, 1.0], "b": [1, 2]}))
     with pytest.raises(RequestError, match="lists 3 names, but the model has 2"):
         load_model(path, features=["a", "b", "c"])
+
+
+def on_one_thread(path, matrix):
+    settings = onnxruntime.SessionOptions()
+    settings.intra_op_num_threads = 1
+    return onnxruntime.InferenceSession(path, settings).run(None, {"X": matrix})
+
+
+@pytest.mark.parametrize("family", ["RandomForest", "GradientBoosting"])
+@pytest.mark.parametrize("target", ["two", "three", "real"])
+@pytest.mark.parametrize("variant", ["as converted", "strictly less", "greater"])
+def test_onnx_trees_run_on_our_kernel_where_it_covers_them(
+    tmp_path, frame, family, target, variant
+):
+    y, matrix = labels(frame, target), frame[["x", "shop"]].fillna(0).to_numpy(np.float32)
+    kind = getattr(ensemble, family + ("Regressor" if target == "real" else "Classifier"))
+    trained = kind(n_estimators=20, random_state=0).fit(matrix, y)
+    graph = to_onnx(trained, matrix, options=None if target == "real" else {"zipmap": False})
+    attributes = {attribute.name: attribute for attribute in graph.graph.node[0].attribute}
+    modes, goes_true = attributes["nodes_modes"], attributes["nodes_missing_value_tracks_true"]
+    mode = {"strictly less": b"BRANCH_LT", "greater": b"BRANCH_GT"}.get(variant, b"BRANCH_LEQ")
+    modes.strings[:] = [old.replace(b"BRANCH_LEQ", mode) for old in modes.strings]
+    goes_true.ints[:] = [node % 2 for node in range(len(goes_true.ints))]
+    matrix[::3, 1] += 0.5  # On the thresholds.
+    matrix[::7, 0] = np.nan
+    path = save_onnx(tmp_path, graph)
+    named = load_model(path, features=["a", "b"], threads=1)
+    assert named.describe()["engine"] == ("ONNX Runtime" if variant == "greater" else "scorebeam")
+    scored = named.predict(
+        pa.table({"a": pa.array(matrix[:, 0], from_pandas=True), "b": matrix[:, 1]})
+    )
+    *classes, scores = on_one_thread(path, matrix)
+    assert_close(scored.columns[-1], np.squeeze(scores))
+    assert [column.to_pylist() for column in scored.columns[:-1]] == [c.tolist() for c in classes]
+    assert load_model(path, threads=1).predict(pa.table({"X": matrix.tolist()})) == scored
+
+
+def test_an_onnx_output_that_wrongly_declares_one_row(tmp_path):
+    matrix = np.random.default_rng(0).normal(size=(ROWS, 2)).astype(np.float32)
+    trained = LogisticRegression().fit(matrix, (matrix[:, 0] > 0) * 1)
+    graph = to_onnx(trained, matrix, options={"zipmap": False})
+    graph.graph.output[0].type.tensor_type.shape.dim[0].dim_value = 1
+    scored = load_model(save_onnx(tmp_path, graph)).predict(pa.table({"X": matrix.tolist()}))
+    assert scored["label"].to_pylist() == trained.predict(matrix).tolist()
 
 
 def graph_with_a_total(tmp_path, rows):
