@@ -73,11 +73,12 @@ def predict_rows(
     elif bad_rows:
         key = {name: rows[bad_rows[0].position].get(name) for name in scorer.key}
         raise DataError(f"A row{f' with {key}' if key else ''}: {bad_rows[0].reason}.\n{_REMEDY}")
-    predictions = table_of(made, len(rows)).to_pylist()
-    return [
-        {name: row.get(name) for name in carried} | prediction
-        for row, prediction in zip(rows, predictions, strict=True)
+    columns = [
+        *([row.get(name) for row in rows] for name in carried),
+        *(column.to_pylist() for column in made.values()),
     ]
+    names = [*carried, *made]
+    return [dict(zip(names, values, strict=True)) for values in zip(*columns, strict=True)]
 
 
 def _names_in(rows: Sequence[Mapping[str, Any]]) -> list[str]:

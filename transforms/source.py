@@ -67,7 +67,8 @@ class Source:
     @classmethod
     def survey(cls, files: list[InputFile], needs: Needs, options: ReadOptions) -> "Source":
         """Raises RequestError, naming the file and the column, unless every file can serve."""
-        readers = {file.path: open_reader(file, needs.draft(), options) for file in files}
+        draft = needs.draft()
+        readers = {file.path: open_reader(file, draft, options) for file in files}
         schemaless = [path for path, reader in readers.items() if not reader.has_schema]
         sampled = schemaless[:: max(len(schemaless) // _SAMPLED_FILES, 1)]
         paths = [*(path for path, reader in readers.items() if reader.has_schema), *sampled]
@@ -88,7 +89,7 @@ class Source:
             if readers[path].has_schema:
                 _check_columns(path, offered[path].keys(), needs)
 
-        loose = needs.draft()
+        loose = draft
         if schemaless:
             names = seen.union(*(offered.get(path, ()) for path in sampled))
             saw_all = sampled == schemaless and all(_is_small(readers[p].file) for p in sampled)
@@ -99,7 +100,7 @@ class Source:
             files=files,
             options=options,
             carried=carried,
-            with_schema=replace(needs.draft(), carried=types),
+            with_schema=replace(draft, carried=types),
             without_schema=replace(loose, carried=types, everything=needs.forward_all),
             sampled_names=frozenset(seen),
             specimens=[readers[path].file for path in by_schema.values()],

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -167,11 +168,14 @@ def _read_piece(source: Source, piece: Piece) -> Iterator[tuple[Chunk, Span]]:
 
 def _with_path_columns(source: Source, table: pa.Table, span: Span) -> pa.Table:
     """Adds the needed columns that come from where the rows are, not from what they hold."""
-    own = set(table.schema.names)
+
+    def lacks(name: str) -> bool:
+        return source.with_schema.needs(name) and name not in table.schema.names
+
     for name, value in {**partition_columns(span.file), "source_file": span.file}.items():
-        if source.with_schema.needs(name) and name not in own:
+        if lacks(name):
             table = table.append_column(name, pa.repeat(pa.scalar(value, pa.string()), span.rows))
-    if source.with_schema.needs("source_row") and "source_row" not in own:
+    if lacks("source_row"):
         table = table.append_column("source_row", pa.array(np.arange(span.rows) + span.first_row))
     return table
 
@@ -179,6 +183,8 @@ def _with_path_columns(source: Source, table: pa.Table, span: Span) -> pa.Table:
 def _settle_carried(source: Source, chunk: Chunk, span: Span, has_schema: bool) -> None:
     """Gives the key and forwarded columns their one type, and puts them first."""
     table = chunk.table
+    if not chunk.bad_rows and list(islice(table.schema, len(source.carried))) == [*source.carried]:
+        return  # A tiny file takes longer to take apart than to score.
     columns: dict[str, Any] = dict(zip(table.schema.names, table.columns, strict=True))
     bad_rows = {row.position: row for row in reversed(chunk.bad_rows)}
     for name, wanted in zip(source.carried.names, source.carried.types, strict=True):
