@@ -8,6 +8,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+SEARCHED_BYTES = 64
+
 _INT32 = ir.IntType(32)
 
 
@@ -22,6 +24,16 @@ def call(builder: Any, name: str, result: Any, operands: list[Any]) -> Any:
 
 def array_data(context: Any, builder: Any, array_type: Any, array: Any) -> Any:
     return context.make_array(array_type)(context, builder, array).data
+
+
+def splat(builder: Any, scalar: Any, lanes: int) -> Any:
+    vector = ir.VectorType(scalar.type, lanes)(ir.Undefined)
+    vector = builder.insert_element(vector, scalar, _INT32(0))
+    return builder.shuffle_vector(vector, vector, ir.VectorType(_INT32, lanes)(None))
+
+
+def load_vector(builder: Any, address: Any, lanes: int, item: Any) -> Any:
+    return builder.load(builder.bitcast(address, ir.VectorType(item, lanes).as_pointer()), align=1)
 
 
 def has_feature(context: Any, name: str) -> bool:
@@ -67,3 +79,20 @@ def crc32c_step(_: Any, crc: Any, word: Any) -> Any:
         return call(builder, "llvm.x86.sse42.crc32.64.64", int64, list(arguments))
 
     return types.int64(types.int64, types.int64), emit
+
+
+@instruction
+def bytes_before(_: Any, data: Any, start: Any, wanted: Any) -> Any:
+    """How many of the `SEARCHED_BYTES` from `start` precede the first that is in `wanted`."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        address = builder.gep(array_data(context, builder, data, arguments[0]), [arguments[1]])
+        block = load_vector(builder, address, SEARCHED_BYTES, ir.IntType(8))
+        mask = ir.IntType(SEARCHED_BYTES)(0)
+        for byte in cgutils.unpack_tuple(builder, arguments[2]):
+            everywhere = splat(builder, builder.trunc(byte, ir.IntType(8)), SEARCHED_BYTES)
+            found = builder.icmp_unsigned("==", block, everywhere)
+            mask = builder.or_(mask, builder.bitcast(found, mask.type))
+        return builder.cttz(mask, cgutils.false_bit)
+
+    return types.int64(data, types.int64, types.UniTuple(types.int64, len(wanted))), emit

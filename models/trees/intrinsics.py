@@ -11,7 +11,14 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import models, overload, register_model
 
-from scorebeam.models.intrinsics import array_data, call, has_feature, instruction
+from scorebeam.models.intrinsics import (
+    array_data,
+    call,
+    has_feature,
+    instruction,
+    load_vector,
+    splat,
+)
 
 PLANE_BITS = 512
 FAN_OUT = 16
@@ -36,19 +43,9 @@ class _PlaneModel(models.PrimitiveModel):
         super().__init__(manager, plane, _WORDS)
 
 
-def _splat(builder: Any, scalar: Any, lanes: int) -> Any:
-    vector = ir.VectorType(scalar.type, lanes)(ir.Undefined)
-    vector = builder.insert_element(vector, scalar, _INT32(0))
-    return builder.shuffle_vector(vector, vector, ir.VectorType(_INT32, lanes)(None))
-
-
 def _plane_address(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
     data = array_data(context, builder, signature.args[0], arguments[0])
     return builder.gep(builder.bitcast(data, _WORDS.as_pointer()), [arguments[1]])
-
-
-def _load_vector(builder: Any, address: Any, lanes: int, item: Any) -> Any:
-    return builder.load(builder.bitcast(address, ir.VectorType(item, lanes).as_pointer()), align=1)
 
 
 @instruction
@@ -74,7 +71,7 @@ def repeated(_: Any, word: Any) -> Any:
     """The plane that has this 64-bit word throughout."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return _splat(builder, arguments[0], _WORDS.count)
+        return splat(builder, arguments[0], _WORDS.count)
 
     return _plane(types.int64), emit
 
@@ -111,8 +108,8 @@ def count_reached(_: Any, cuts: Any, start: Any, value: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         array, start, value = arguments
         address = builder.gep(array_data(context, builder, cuts, array), [start])
-        block = _load_vector(builder, address, FAN_OUT, value.type)
-        reached = builder.fcmp_ordered("<=", block, _splat(builder, value, FAN_OUT))
+        block = load_vector(builder, address, FAN_OUT, value.type)
+        reached = builder.fcmp_ordered("<=", block, splat(builder, value, FAN_OUT))
         mask = builder.bitcast(reached, ir.IntType(FAN_OUT))
         return builder.ctpop(builder.zext(mask, ir.IntType(64)))
 
@@ -141,11 +138,11 @@ def add_by_shuffles(_: Any, table: Any, size: Any, at: Any, count: Any, sums: An
             fitted, fits = fits, builder.icmp_signed("<=", size, number(registers * lanes))
             with builder.if_then(builder.xor(fits, fitted)):
                 starts = (builder.gep(entries, [number(r * lanes)]) for r in range(registers))
-                held = [_load_vector(builder, start, lanes, item) for start in starts]
+                held = [load_vector(builder, start, lanes, item) for start in starts]
                 with cgutils.for_range_slice(builder, number(0), count, number(lanes)) as (row, _):
-                    index = _load_vector(builder, builder.gep(indices, [row]), lanes, _INT16)
+                    index = load_vector(builder, builder.gep(indices, [row]), lanes, _INT16)
                     address = builder.gep(totals, [row])
-                    total = _load_vector(builder, address, lanes, item)
+                    total = load_vector(builder, address, lanes, item)
                     total = builder.fadd(total, _shuffle(builder, held, index))
                     builder.store(total, builder.bitcast(address, total.type.as_pointer()), align=1)
             registers *= 2

@@ -4,13 +4,13 @@ import codecs
 
 import numpy as np
 
+from scorebeam.models.intrinsics import SEARCHED_BYTES, bytes_before
 from scorebeam.models.jit import compiled, compiled_in_place
-from scorebeam.transforms.formats.buffers import Bytes, Positions, doubled
+from scorebeam.transforms.formats.buffers import Bytes, Positions, as_int, doubled
 from scorebeam.transforms.formats.records import Block
 
 _QUOTE, _LF, _CR, _SPACE, _TAB = b'"\n\r \t'
 _NO_SEPARATOR = -1
-_STRIDE = 32
 
 
 def frame_lines(data: Bytes, at_end: bool, separator: str | None = None) -> Block:
@@ -77,17 +77,13 @@ def _record_stop(data: Bytes, start: int, separator: int, at_end: bool) -> int:
 
 @compiled_in_place
 def _next_of(data: Bytes, at: int, quote: int) -> int:
-    """The next line end or `quote`. The first loop has no branch inside, so it vectorises."""
-    wanted = np.uint8(quote)
-    while at + _STRIDE <= len(data):
-        found = False
-        for offset in range(_STRIDE):
-            byte = data[np.uint64(at) + np.uint64(offset)]
-            found |= (byte == wanted) | (byte == np.uint8(_LF)) | (byte == np.uint8(_CR))
-        if found:
-            break
-        at += _STRIDE
-    while at < len(data) and data[at] != wanted and data[at] != _LF and data[at] != _CR:
+    """The next line end or `quote`."""
+    while at + SEARCHED_BYTES <= len(data):
+        passed = bytes_before(data, at, (quote, _LF, _CR))
+        if passed < SEARCHED_BYTES:
+            return as_int(at + passed)
+        at += SEARCHED_BYTES
+    while at < len(data) and data[at] != quote and data[at] != _LF and data[at] != _CR:
         at += 1
     return at
 

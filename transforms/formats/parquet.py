@@ -1,30 +1,52 @@
 """Parquet: pieces are runs of row groups, and only the needed columns are fetched."""
 
+import functools
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from scorebeam.models import storage
-from scorebeam.transforms.formats.base import MAX_BATCH_ROWS, Chunk, Damage, Piece, Reader
+from scorebeam.transforms.formats.base import (
+    MAX_BATCH_ROWS,
+    Chunk,
+    Damage,
+    InputFile,
+    Piece,
+    Reader,
+)
 
 _STREAM_BUFFER_BYTES = _SMALL_FILE_BYTES = 2**18
+
+
+class _Footer(NamedTuple):
+    metadata: pq.FileMetaData
+    row_bytes: float
+
+    @classmethod
+    def of(cls, metadata: pq.FileMetaData) -> "_Footer":
+        """Encoded sizes understate repetitive columns, so each counts as four bytes at least."""
+        encoded = sum(metadata.row_group(i).total_byte_size for i in range(metadata.num_row_groups))
+        return cls(metadata, max(encoded / max(metadata.num_rows, 1), 4 * metadata.num_columns))
 
 
 class ParquetReader(Reader):
     _decoded_bytes = 0
 
     def schema(self) -> pa.Schema:
-        with self._open() as file:
-            self._decoded_bytes = int(file.metadata.num_rows * _row_bytes(file.metadata))
+        file, footer = self._open()
+        with file:
+            self._decoded_bytes = int(footer.metadata.num_rows * footer.row_bytes)
             return file.schema_arrow.remove_metadata()
 
     def decoded_bytes(self) -> int:
         return self._decoded_bytes
 
     def plan(self) -> list[Piece]:
-        with self._open() as file:
-            groups, target = file.metadata, self._batch_rows(file)
+        file, footer = self._open()
+        file.close()
+        groups, target = footer.metadata, self._batch_rows(footer)
         pieces, start, first_row, rows = [], 0, 1, 0
         for index in range(groups.num_row_groups):
             more = groups.row_group(index).num_rows
@@ -35,12 +57,13 @@ class ParquetReader(Reader):
         return [*pieces, Piece(self.file, start, None, first_row)]
 
     def read(self, piece: Piece) -> Iterator[Chunk]:
-        with self._open() as file:
-            groups = range(file.metadata.num_row_groups)[piece.start : piece.stop]
-            remaining = sum(file.metadata.row_group(index).num_rows for index in groups)
+        file, footer = self._open()
+        with file:
+            groups = range(footer.metadata.num_row_groups)[piece.start : piece.stop]
+            remaining = sum(footer.metadata.row_group(index).num_rows for index in groups)
             if not remaining:
                 return
-            batch_count = max(round(remaining / self._batch_rows(file)), 1)
+            batch_count = max(round(remaining / self._batch_rows(footer)), 1)
             names = self.select(file.schema_arrow.names)
             for batch in file.iter_batches(-(-remaining // batch_count), groups, names, False):
                 remaining -= batch.num_rows
@@ -48,28 +71,31 @@ class ParquetReader(Reader):
         if remaining:
             raise Damage("its pages do not hold the rows that its footer lists")
 
-    def _open(self) -> pq.ParquetFile:
-        # A store wants few, large requests; a disk lets a huge row group stream in little memory.
-        remote = storage.is_remote(self.file.path)
+    def _open(self) -> tuple[pq.ParquetFile, _Footer]:
         if self.file.size <= _SMALL_FILE_BYTES:
             whole = pa.BufferReader(storage.read_bytes(self.file.path))
-            return pq.ParquetFile(whole, pre_buffer=False, page_checksum_verification=True)
+            file = pq.ParquetFile(whole, pre_buffer=False, page_checksum_verification=True)
+            return file, _Footer.of(file.metadata)
+        # A store wants few, large requests; a disk lets a huge row group stream in little memory.
+        remote, footer = storage.is_remote(self.file.path), _footer(self.file)
         filesystem, inner = storage.locate(self.file.path)
         return pq.ParquetFile(
             inner,
             filesystem=filesystem,
+            metadata=footer.metadata,
             pre_buffer=remote,
             buffer_size=0 if remote else _STREAM_BUFFER_BYTES,
             page_checksum_verification=True,
-        )
+        ), footer
 
-    def _batch_rows(self, file: pq.ParquetFile) -> int:
-        share = min(len(self.projection.names) / max(file.metadata.num_columns, 1), 1)
-        row_bytes = max(_row_bytes(file.metadata) * share, 1)
+    def _batch_rows(self, footer: _Footer) -> int:
+        share = min(len(self.projection.names) / max(footer.metadata.num_columns, 1), 1)
+        row_bytes = max(footer.row_bytes * share, 1)
         return min(max(int(self.options.split_bytes / row_bytes), 1), MAX_BATCH_ROWS)
 
 
-def _row_bytes(metadata: pq.FileMetaData) -> float:
-    """Encoded sizes understate repetitive columns, so each counts as four bytes at least."""
-    encoded = sum(metadata.row_group(i).total_byte_size for i in range(metadata.num_row_groups))
-    return float(max(encoded / max(metadata.num_rows, 1), 4 * metadata.num_columns))
+@functools.lru_cache(4)
+def _footer(file: InputFile) -> _Footer:
+    """It grows with the row groups, so parsing it for each of them would take quadratic time."""
+    filesystem, inner = storage.locate(file.path)
+    return _Footer.of(pq.read_metadata(inner, filesystem=filesystem))
