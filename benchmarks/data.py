@@ -1,5 +1,6 @@
 """Generated models and input files for the job suites, made once and kept in WORK."""
 
+import gzip
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
@@ -9,6 +10,7 @@ from pathlib import Path
 import fastavro
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from benchmarks.measure import WORK
@@ -58,6 +60,31 @@ def rows_as(format: str, rows: int) -> Path:
     if format == "parquet":
         return parquet_rows(rows)
     return cached(f"numbers-{rows}.{format}", lambda path: write(path, number_chunks(rows), format))
+
+
+def gzipped_csv(rows: int) -> Path:
+    def save(path: Path) -> None:
+        with rows_as("csv", rows).open("rb") as plain, gzip.open(path, "wb", 6) as packed:
+            shutil.copyfileobj(plain, packed)
+
+    return cached(f"numbers-{rows}.csv.gz", save)
+
+
+def one_row_group(rows: int) -> Path:
+    def save(path: Path) -> None:
+        pq.write_table(pa.concat_tables(number_chunks(rows)), path, row_group_size=rows)
+
+    return cached(f"one-group-{rows}.parquet", save)
+
+
+def labelled_rows(rows: int) -> Path:
+    def labelled(chunk: pa.Table) -> pa.Table:
+        first, second, third = (np.nan_to_num(chunk[f"f{i}"].to_numpy()) for i in range(3))
+        noise = np.random.default_rng(0).normal(size=len(chunk))
+        return chunk.append_column("label", pa.array((first * second + third > noise).astype(int)))
+
+    chunks = map(labelled, number_chunks(rows))
+    return cached(f"labelled-{rows}.parquet", lambda path: write(path, chunks, "parquet"))
 
 
 def tiny_files(files: int, rows: int) -> Path:
@@ -135,6 +162,21 @@ def dnn_export() -> Path:
     return cached("dnn", save)
 
 
+def keras_export() -> Path:
+    """The same two layers in Keras, with a raw input for each of the 13 numbers."""
+
+    def save(path: Path) -> None:
+        import keras
+
+        inputs = {name: keras.Input((1,), name=name) for name in NUMERIC}
+        values = keras.layers.Concatenate()(list(inputs.values()))
+        for units, activation in (128, "relu"), (64, "relu"), (1, "sigmoid"):
+            values = keras.layers.Dense(units, activation)(values)
+        keras.Model(inputs, values).export(path, verbose=False)
+
+    return cached("keras", save)
+
+
 def category_chunks(rows: int) -> Iterator[pa.Table]:
     """A text key, 10 float64 numbers and 10 text categories."""
     for chunk in number_chunks(rows, 10, np.float64):
@@ -166,8 +208,8 @@ def category_model() -> Path:
     return cached("categories.json", save)
 
 
-def join_sides(rows: int) -> tuple[Path, Path]:
-    """Inputs with an integer key and 8 numbers, and their predictions in a random order."""
+def join_sides(rows: int, text_keys: bool = False) -> tuple[Path, Path]:
+    """Inputs with a key and 8 numbers, and their predictions in a random order."""
 
     def predictions() -> Iterator[pa.Table]:
         random = np.random.default_rng(0)
@@ -177,7 +219,13 @@ def join_sides(rows: int) -> tuple[Path, Path]:
                 {"id": ids, "prediction": scores, "predicted_class": scores.round().astype(int)}
             )
 
-    scores = cached(
-        f"predictions-{rows}.parquet", lambda path: write(path, predictions(), "parquet")
-    )
-    return parquet_rows(rows, features=8), scores
+    def keyed(chunk: pa.Table) -> pa.Table:
+        text = pc.binary_join_element_wise("customer", chunk["id"].cast(pa.string()), "-")
+        return chunk.set_column(0, "id", text) if text_keys else chunk
+
+    def side(name: str, chunks: Iterator[pa.Table]) -> Path:
+        name = f"{'text-' * text_keys}{name}.parquet"
+        return cached(name, lambda path: write(path, map(keyed, chunks), "parquet"))
+
+    inputs = side(f"numbers-{rows}-8-float32", number_chunks(rows, 8))
+    return inputs, side(f"predictions-{rows}", predictions())

@@ -3,11 +3,13 @@
 from collections.abc import Callable
 from pathlib import Path
 
+import catboost
 import joblib
 import lightgbm
 import numpy as np
 import sklearnex.ensemble
 import xgboost
+import ydf
 from sklearn.ensemble import RandomForestRegressor
 
 from benchmarks.measure import WORK
@@ -81,6 +83,25 @@ def lightgbm_model(rows: Rows, rounds: int, leaves: int, categorical: int = 0) -
         lightgbm.train(settings, data, rounds).save_model(path)
 
     return _cached(f"lightgbm-{rounds}-{leaves}-{categorical}.txt", save)
+
+
+def catboost_model(rows: Rows) -> Path:
+    def save(path: Path) -> None:
+        matrix = rows(30_000, 0)
+        model = catboost.CatBoostClassifier(500, depth=6, allow_writing_files=False, verbose=False)
+        model.fit(matrix, _labels(matrix, 2)).save_model(str(path))
+
+    return _cached("catboost.cbm", save)
+
+
+def ydf_model(rows: Rows) -> Path:
+    def save(path: Path) -> None:
+        matrix = rows(30_000, 0)
+        columns = {f"f{index}": column for index, column in enumerate(matrix.T)}
+        learner = ydf.GradientBoostedTreesLearner(label="y", num_trees=200, early_stopping="NONE")
+        learner.train(columns | {"y": _labels(matrix, 2)}, verbose=0).save(str(path))
+
+    return _cached("boosted.ydf", save)
 
 
 def random_forest(rows: Rows, trees: int) -> Path:

@@ -15,7 +15,7 @@ WORK = Path(__file__).parent / ".work"
 _METER = """
 import os, sys, time
 start = time.perf_counter()
-_, status, used = os.wait4(os.posix_spawn(sys.argv[1], sys.argv[1:], os.environ), 0)
+_, status, used = os.wait4(os.posix_spawnp(sys.argv[1], sys.argv[1:], os.environ), 0)
 print([time.perf_counter() - start, used.ru_utime + used.ru_stime, used.ru_maxrss * 1024])
 sys.exit(status != 0)
 """
@@ -44,10 +44,9 @@ class Usage:
 
 
 def best_seconds(call: Callable[[], object], repeats: int = 3, clock=time.perf_counter) -> float:
-    """The fastest of several calls, after one that warms up."""
-    call()
+    """The fastest of several calls. The first may only have warmed things up."""
     times = []
-    for _ in range(repeats):
+    for _ in range(1 + repeats):
         start = clock()
         call()
         times.append(clock() - start)

@@ -7,15 +7,18 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks.measure import WORK, Usage, run_command
+from benchmarks.measure import WORK, Comparison, Usage, run_command
 
 OUTPUT = WORK / "output"
 SMALL = 1000
 """A job of this many rows is all start-up."""
+SIZES = {"1,000": SMALL, "1M": 10**6, "10M": 10**7}
+
+_LOOPBACK_ONLY = ("unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh")
 
 
 @functools.cache
-def python(*arguments: object) -> Usage:
+def python(*arguments: object, launcher: tuple[str, ...] = ()) -> Usage:
     """Short programs run several times, which also warms the caches; the fastest run counts."""
     for path in (argument for argument in arguments if isinstance(argument, Path)):
         _warm(path)
@@ -23,7 +26,7 @@ def python(*arguments: object) -> Usage:
     while len(runs) < 3 and sum(run.wall for run in runs) < 20:
         shutil.rmtree(OUTPUT, ignore_errors=True)
         OUTPUT.mkdir(parents=True)
-        runs.append(run_command(sys.executable, *arguments))
+        runs.append(run_command(*launcher, sys.executable, *arguments))
     return Usage(
         *(min(getattr(run, name) for run in runs) for name in ("wall", "cpu", "peak_bytes"))
     )
@@ -46,7 +49,16 @@ def score(model: Path, source: Path, *options: object) -> Usage:
 
 
 def peer(name: str, first: object, second: Path, format: str = "parquet") -> Usage:
-    return python("-m", f"benchmarks.peers.{name}", first, second, OUTPUT / f"peer.{format}")
+    arguments = "-m", f"benchmarks.peers.{name}", first, second, OUTPUT / f"peer.{format}"
+    return python(*arguments, launcher=_LOOPBACK_ONLY if name == "ray_data" else ())
+
+
+def by_wall_time(
+    case: str, rows: int, ours: Usage, peers: dict[str, Usage], target: float = 2, note: str = ""
+) -> Comparison:
+    rates = {name: rows / usage.wall for name, usage in peers.items()}
+    times = f"{ours.wall:.1f} s against {rows / max(rates.values()):.1f} s"
+    return Comparison(case, rows / ours.wall, rates, target=target, note=times + note)
 
 
 def steady_rate(run: Callable[[int], Usage], rows: int, clock: str = "cpu") -> float:

@@ -1,33 +1,65 @@
 """MODEL INPUT OUTPUT: Polars reads and writes, and XGBoost predicts, both on every core.
 
-With `-` for the model it only reads and writes, which is the floor for any scorer.
+With `-` for the model it only reads and writes, which is the floor for any scorer. Polars has no
+TFRecord, so TensorFlow reads that, and writes what tfx-bsl serializes.
 """
 
 import sys
 from pathlib import Path
 
+import numpy as np
 import polars as pl
+
+_RECORDS_AT_ONCE = 16_384
+
+
+def read(source: Path) -> pl.DataFrame:
+    readers = {".csv": pl.read_csv, ".gz": pl.read_csv, ".jsonl": pl.read_ndjson}
+    readers |= {".avro": pl.read_avro, ".tfrecord": _read_tfrecord}
+    return readers.get(source.suffix, pl.read_parquet)(source)
+
+
+def write(rows: pl.DataFrame, scores: np.ndarray, output: Path) -> None:
+    result = rows.select("id", prediction=scores, predicted_class=(scores > 0.5).astype(int))
+    kind = output.suffix[1:].replace("jsonl", "ndjson")
+    getattr(pl.DataFrame, f"write_{kind}", _write_tfrecord)(result.rechunk(), output)
+
+
+def as_matrix(features: pl.DataFrame) -> object:
+    if pl.String in features.dtypes:
+        return features.to_arrow().to_pandas(strings_to_categorical=True)
+    return features.cast(pl.Float32).to_numpy(order="c")
+
+
+def _read_tfrecord(source: Path) -> pl.DataFrame:
+    import tensorflow as tf
+
+    spec = {"id": tf.io.FixedLenFeature([], tf.int64)}
+    spec |= {f"f{index}": tf.io.FixedLenFeature([], tf.float32, np.nan) for index in range(50)}
+    records = tf.data.TFRecordDataset(str(source), buffer_size=2**22).batch(_RECORDS_AT_ONCE)
+    parsed = records.map(lambda batch: tf.io.parse_example(batch, spec), tf.data.AUTOTUNE)
+    return pl.concat(pl.DataFrame(batch) for batch in parsed.as_numpy_iterator()).select(*spec)
+
+
+def _write_tfrecord(result: pl.DataFrame, output: Path) -> None:
+    import tensorflow as tf
+    from tfx_bsl.coders.example_coder import RecordBatchToExamples
+
+    with tf.io.TFRecordWriter(str(output)) as writer:
+        for batch in result.select(pl.all().repeat_by(1)).to_arrow().to_batches(_RECORDS_AT_ONCE):
+            for record in RecordBatchToExamples(batch):
+                writer.write(record)
 
 
 def main(model: str, source: Path, output: Path) -> None:
-    read = {".csv": pl.read_csv, ".jsonl": pl.read_ndjson, ".avro": pl.read_avro}
-    rows = read.get(source.suffix, pl.read_parquet)(source)
-    features = rows.drop("id")
+    rows = read(source)
     if model == "-":
-        scores = features[:, 0].to_numpy()
+        scores = rows[:, 1].to_numpy()
     else:
         import xgboost
 
-        booster = xgboost.Booster(model_file=model)
-        if pl.String in features.dtypes:
-            matrix = features.to_arrow().to_pandas(strings_to_categorical=True)
-        else:
-            matrix = features.cast(pl.Float32).to_numpy(order="c")
-        scores = booster.inplace_predict(matrix)
-    result = rows.select("id", prediction=scores, predicted_class=(scores > 0.5).astype(int))
-    result = result.rechunk()
-    write = {".csv": result.write_csv, ".jsonl": result.write_ndjson, ".avro": result.write_avro}
-    write.get(output.suffix, result.write_parquet)(output)
+        scores = xgboost.Booster(model_file=model).inplace_predict(as_matrix(rows.drop("id")))
+    write(rows, scores, output)
 
 
 if __name__ == "__main__":

@@ -1,36 +1,48 @@
 """`model.predict` on one core, in CPU time, against each peer on the input that suits it best.
 
-For the figures of a processor without AVX-512, run with NUMBA_CPU_NAME=haswell and
-NUMBA_CPU_FEATURES= (empty). That restricts scorebeam alone.
+Every engine has to give the scores of the model's own library.
 """
 
 import functools
+import json
 import os
-import time
+import subprocess
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-import daal4py
-import joblib
-import lightgbm
 import numpy as np
-import pyarrow as pa
-import xgboost
 
+from benchmarks.engines import as_onnx
 from benchmarks.kernel_models import (
     FLIGHT_CATEGORIES,
     Rows,
+    catboost_model,
     flights,
     lightgbm_model,
     numbers,
     random_forest,
     xgboost_model,
+    ydf_model,
 )
-from benchmarks.measure import Comparison, best_seconds
-from scorebeam.models.loading import load_model
+from benchmarks.measure import WORK, Comparison
 
-Peers = dict[str, Callable[[np.ndarray], np.ndarray]]
+LLEAVES_PYTHON = WORK / "lleaves/bin/python"
+AVX2_ONLY = {
+    "NUMBA_CPU_NAME": "haswell",
+    "NUMBA_CPU_FEATURES": "",
+    "NUMBA_CACHE_DIR": str(WORK / "avx2"),
+}
+# By the model's suffix, its own library first.
+PEERS = {
+    ".json": ["XGBoost", "oneDAL", "ONNX Runtime", "TL2cgen"],
+    ".txt": ["LightGBM", "oneDAL", "ONNX Runtime", "TL2cgen", "lleaves"],
+    ".joblib": ["scikit-learn", "oneDAL", "YDF"],
+    ".cbm": ["CatBoost"],
+    ".ydf": ["YDF"],
+    ".onnx": ["ONNX Runtime"],
+}
 
 
 class Case(NamedTuple):
@@ -38,6 +50,8 @@ class Case(NamedTuple):
     target: float
     make_rows: Rows = numbers(50)
     rows: int = 50_000
+    unable: str = ""
+    """A peer that cannot score this model."""
 
 
 def _xgboost(rounds: int, depth: int, classes: int = 2) -> Callable[[Rows], Path]:
@@ -46,6 +60,10 @@ def _xgboost(rounds: int, depth: int, classes: int = 2) -> Callable[[Rows], Path
 
 def _lightgbm(rounds: int, leaves: int, categorical: int = 0) -> Callable[[Rows], Path]:
     return functools.partial(lightgbm_model, rounds=rounds, leaves=leaves, categorical=categorical)
+
+
+def _onnx(rows: Rows) -> Path:
+    return as_onnx(xgboost_model(rows, 500, 6), features=50)
 
 
 _FOREST = functools.partial(random_forest, trees=100)
@@ -57,9 +75,12 @@ CASES = {
     "XGBoost, 100 trees of depth 12": Case(_xgboost(100, 12), 2),
     "XGBoost, 10 classes, 500 trees": Case(_xgboost(50, 6, classes=10), 2),
     "LightGBM, categorical, 100 trees": Case(
-        _lightgbm(100, 31, len(FLIGHT_CATEGORIES)), 2, flights
+        _lightgbm(100, 31, len(FLIGHT_CATEGORIES)), 2, flights, unable="oneDAL"
     ),
     "Random forest, 100 full trees": Case(_FOREST, 1, numbers(50, missing=0)),
+    "CatBoost, 500 trees of depth 6": Case(catboost_model, 2),
+    "YDF, 200 trees of depth 6": Case(ydf_model, 2),
+    "ONNX, 500 trees of depth 6": Case(_onnx, 2),
     "XGBoost, depth 6, 5 features": Case(_xgboost(500, 6), 2, numbers(5)),
     "XGBoost, depth 6, 1,000 features": Case(_xgboost(500, 6), 2, numbers(1000), 20_000),
     "XGBoost, depth 6, float64": Case(_xgboost(500, 6), 2, numbers(50, np.float64)),
@@ -71,54 +92,27 @@ CASES = {
 
 
 def run(wanted: Callable[[str], bool]) -> Iterator[Comparison]:
-    daal4py.daalinit(1)
-    for name, case in CASES.items():
-        if wanted(name):
-            yield compare(name, case)
+    return (compare(name, case) for name, case in CASES.items() if wanted(name))
 
 
 def compare(name: str, case: Case) -> Comparison:
-    path, matrix = case.train(case.make_rows), case.make_rows(case.rows, 1)
-    model = load_model(path, threads=1, outputs=["prediction"], trust_pickle=True)
-    table = pa.table(list(matrix.T.copy()), [feature.name for feature in model.features])
-    peers = _PEERS[path.suffix](path)
+    path, rows = case.train(case.make_rows), WORK / "rows.npy"
+    np.save(rows, case.make_rows(case.rows, 1))
+    expected: list[np.ndarray] = []
 
-    expected = next(iter(peers.values()))(matrix[:1000])
-    scores = model.predict(table)["prediction"][:1000].to_pylist()
-    np.testing.assert_allclose(scores, expected, atol=1e-5)
+    def rate(engine: str, **settings: str) -> float:
+        python = LLEAVES_PYTHON if engine == "lleaves" else sys.executable
+        command = [python, "-m", "benchmarks.engines", engine, path, rows]
+        printed = subprocess.check_output(command, env=os.environ | settings)
+        seconds, scores = json.loads(printed.splitlines()[-1])
+        scores = np.reshape(scores, (len(scores), -1))
+        expected.append(scores[:, 1:] if scores.shape[1] == 2 else scores)
+        # Some peers round thresholds to float32, which moves a rare row.
+        least = 1 if engine == "scorebeam" else 0.99
+        assert np.isclose(expected[-1], expected[0], rtol=0, atol=1e-5).mean() >= least, engine
+        return case.rows / seconds
 
-    def rate(predict: Callable[[object], object], data: object) -> float:
-        repeats = 3 if case.rows > 1000 else 50
-        return case.rows / best_seconds(lambda: predict(data), repeats, time.process_time)
-
-    rates = {peer: rate(predict, matrix) for peer, predict in peers.items()}
-    restricted = os.environ.get("NUMBA_CPU_NAME")
-    target = min(case.target, 2) if restricted else case.target
-    note = f"compiled for {restricted}" if restricted else ""
-    return Comparison(name, rate(model.predict, table), rates, target=target, note=note)
-
-
-def _onedal(model: object) -> Callable[[np.ndarray], np.ndarray]:
-    converted = daal4py.mb.convert_model(model)
-    return converted.predict_proba if converted.is_classifier_ else converted.predict
-
-
-def _xgboost_peers(path: Path) -> Peers:
-    booster = xgboost.Booster({"nthread": 1}, model_file=path)
-    return {"XGBoost": booster.inplace_predict, "oneDAL": _onedal(booster.copy())}
-
-
-def _lightgbm_peers(path: Path) -> Peers:
-    booster = lightgbm.Booster(model_file=path)
-    peers: Peers = {"LightGBM": functools.partial(booster.predict, num_threads=1)}
-    if "\ncat_threshold=" not in path.read_text():  # oneDAL has no categorical splits.
-        peers["oneDAL"] = _onedal(booster)
-    return peers
-
-
-def _forest_peers(path: Path) -> Peers:
-    onedal = joblib.load(path.with_suffix(".onedal")).set_params(n_jobs=1)
-    return {"scikit-learn": joblib.load(path).predict, "oneDAL": onedal.predict}
-
-
-_PEERS = {".json": _xgboost_peers, ".txt": _lightgbm_peers, ".joblib": _forest_peers}
+    peers = {engine: rate(engine) for engine in PEERS[path.suffix] if engine != case.unable}
+    narrow = rate("scorebeam", **AVX2_ONLY) / max(peers.values())
+    note = f"{narrow:.2f}x with AVX2 only" + ", **missed**" * (narrow < min(case.target, 2))
+    return Comparison(name, rate("scorebeam"), peers, target=case.target, note=note)

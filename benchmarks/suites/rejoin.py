@@ -1,16 +1,17 @@
 """`scorebeam rejoin` on Parquet, with the predictions in a random order."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 
 from benchmarks import data
 from benchmarks.measure import Comparison, Usage
-from benchmarks.programs import peer, scorebeam, steady_rate
+from benchmarks.programs import by_wall_time, peer, scorebeam, steady_rate
 
 M = 1_000_000
 
 
-def rejoin(rows: int) -> Usage:
-    inputs, predictions = data.join_sides(rows)
+def rejoin(rows: int, text_keys: bool = False) -> Usage:
+    inputs, predictions = data.join_sides(rows, text_keys)
     return scorebeam("rejoin", "--input", inputs, "--predictions", predictions)
 
 
@@ -19,12 +20,10 @@ def against_beam(case: str) -> Comparison:
     return Comparison(case, steady_rate(rejoin, 5 * M), {"CoGroupByKey": theirs}, "rows/CPU s", 10)
 
 
-def against_duckdb(case: str) -> Comparison:
-    ours, theirs = rejoin(50 * M), peer("duckdb_join", *data.join_sides(50 * M))
-    note = f"peak memory {ours.peak_bytes / 1e9:.2f} GB against {theirs.peak_bytes / 1e9:.2f} GB"
-    return Comparison(
-        case, 50 * M / ours.wall, {"DuckDB": 50 * M / theirs.wall}, target=0.5, note=note
-    )
+def against_duckdb(case: str, rows: int, text_keys: bool = False) -> Comparison:
+    ours, theirs = rejoin(rows, text_keys), peer("duckdb_join", *data.join_sides(rows, text_keys))
+    note = f"; {ours.peak_bytes / 1e9:.2f} GB against {theirs.peak_bytes / 1e9:.2f} GB"
+    return by_wall_time(case, rows, ours, {"DuckDB": theirs}, 0.5, note)
 
 
 def linear_time(case: str) -> Comparison:
@@ -34,7 +33,9 @@ def linear_time(case: str) -> Comparison:
 
 CASES = {
     "CPU per row, 5M rows": against_beam,
-    "Wall time, 50M rows": against_duckdb,
+    "Wall time, 50M rows": partial(against_duckdb, rows=50 * M),
+    "Wall time, 20M rows with text keys": partial(against_duckdb, rows=20 * M, text_keys=True),
+    "Wall time, 5M rows": partial(against_duckdb, rows=5 * M),
     "CPU per row at 50M rows": linear_time,
 }
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from benchmarks import data
 from benchmarks.measure import Comparison, Usage
-from benchmarks.programs import OUTPUT, SMALL, peer, python, score, steady_rate
+from benchmarks.programs import OUTPUT, SIZES, SMALL, by_wall_time, peer, python, score, steady_rate
 
 M = 1_000_000
 SCRIPT = "Polars and XGBoost"
@@ -36,10 +36,14 @@ def against_script(
     )
     script = peer("polars_xgboost", model(), source(rows), format)
     floor = peer("polars_xgboost", "-", source(rows), format)
-    note = f"{ours.wall:.1f} s against {script.wall:.1f} s; floor {floor.wall:.1f} s"
-    return Comparison(
-        case, rows / ours.wall, {SCRIPT: rows / script.wall}, target=target, note=note
-    )
+    return by_wall_time(case, rows, ours, {SCRIPT: script}, target, f"; floor {floor.wall:.1f} s")
+
+
+def against_others(case: str) -> Comparison:
+    programs = {"Polars and oneDAL": "polars_onedal", "Ray Data and XGBoost": "ray_data"}
+    files = data.tree_model(), data.parquet_rows(10 * M)
+    peers = {name: peer(program, *files) for name, program in programs.items()}
+    return by_wall_time(case, 10 * M, job(10 * M), peers)
 
 
 def against_run_inference(
@@ -92,6 +96,7 @@ def _wide(rows: int, features: int) -> Callable:
 
 CASES = {
     "Parquet, 10M rows": _script(10 * M, target=5),
+    "Parquet, 10M rows, other peers": against_others,
     "Parquet, 1M rows": _script(M),
     "Parquet, 1,000 rows": _script(SMALL),
     "Start-up, 1,000 rows": start_up,
@@ -99,18 +104,25 @@ CASES = {
     "CPU per row at 10M rows": flat_time,
     "Peak memory at 10M rows": memory,
     "Two workers, start-up subtracted": two_workers,
-    "`scorebeam.score`, 10M rows": _script(10 * M, interface="function"),
-    "The transforms, 10M rows": _script(10 * M, interface="transforms"),
+    **{
+        f"{name}, {size} rows": _script(rows, interface=interface)
+        for name, interface in [("`scorebeam.score`", "function"), ("The transforms", "transforms")]
+        for size, rows in SIZES.items()
+    },
     "`Predict` on dicts, CPU per row": partial(
         against_run_inference, run=partial(through, "dicts"), rows=300_000, target=2
     ),
     "CSV in, 10M rows": _script(10 * M, partial(data.rows_as, "csv")),
+    "Gzipped CSV in, 1M rows": _script(M, data.gzipped_csv),
+    "TFRecord in, 3M rows": _script(3 * M, partial(data.rows_as, "tfrecord")),
     "JSON Lines in, 3M rows": _script(3 * M, partial(data.rows_as, "jsonl")),
     "Avro in, 3M rows": _script(3 * M, partial(data.rows_as, "avro")),
     **{
         f"{name} out, 10M rows": _script(10 * M, format=format)
         for name, format in [("CSV", "csv"), ("JSON Lines", "jsonl"), ("Avro", "avro")]
     },
+    "TFRecord out, 10M rows": _script(10 * M, format="tfrecord"),
+    "One row group of 10M rows": _script(10 * M, data.one_row_group),
     "5,000 files of 200 rows": _script(M, partial(data.tiny_files, 5000)),
     "5 features, 10M rows": _wide(10 * M, 5),
     "1,000 features, 1M rows": _wide(M, 1000),
