@@ -4,7 +4,9 @@ Ray listens on every interface, so `programs.peer` gives it a network of nothing
 """
 
 import functools
+import os
 import sys
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -26,6 +28,11 @@ def predict(batch, model):
 
 
 def main(model, source, output):
+    # Ray asks the clouds' metadata servers where it runs, unless this file is in its home.
+    home = Path(output).with_name("ray-home")
+    home.mkdir(exist_ok=True)
+    (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
+    os.environ["HOME"] = str(home)
     ray.init(address="local", include_dashboard=False, _node_ip_address="127.0.0.1")
     rows = ray.data.read_parquet(source)
     scored = rows.map_batches(predict, batch_size=65_536, batch_format="pyarrow", fn_args=[model])
