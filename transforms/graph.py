@@ -64,7 +64,7 @@ class Deal(beam.PTransform):
 class Gather(beam.PTransform):
     """Waits for the collections, and gives one list of all their elements, even if empty."""
 
-    def expand(self, collections: Sequence[Any]) -> Any:
+    def expand(self, collections: Any) -> Any:
         placeholder = collections[0].pipeline | beam.Create([None]).with_output_types(Any)
         return (
             (*collections, placeholder)

@@ -69,7 +69,7 @@ class Rejoin(beam.PTransform):
         self._plan = plan
         return self
 
-    def expand(self, sides: tuple[Any, Any]) -> Any:
+    def expand(self, sides: Any) -> Any:
         staging = self._plan.staging if self._plan else self._temporary_staging(sides[0].pipeline)
         receipts = tuple(
             rows

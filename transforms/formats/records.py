@@ -3,6 +3,7 @@
 import codecs
 from abc import abstractmethod
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import ClassVar, NamedTuple
 
 import numpy as np
@@ -56,7 +57,9 @@ class RecordReader(Reader):
 
     def read(self, piece: Piece) -> Iterator[Chunk]:
         size = self.options.split_bytes if piece.stop is None else piece.stop - piece.start
-        for first_row, block in self.blocks(piece, size):
+        blocks = self.blocks(piece, size)
+        is_large = self.file.size > HEAD_BYTES
+        for first_row, block in _ahead(blocks) if self.file.compression and is_large else blocks:
             yield from self.parse(block, first_row)
 
     def head(self, size: int = HEAD_BYTES) -> Bytes:
@@ -133,3 +136,12 @@ class RecordReader(Reader):
             return frozen(data[: kept + stream.readinto(data[kept:])])
         except UnicodeError:
             raise self.not_text() from None
+
+
+def _ahead(blocks: Iterator[tuple[int, Block]]) -> Iterator[tuple[int, Block]]:
+    """A compressed file cannot be split, but a second core can unpack its next block."""
+    with ThreadPoolExecutor(1) as pool:
+        coming = pool.submit(next, blocks, None)
+        while found := coming.result():
+            coming = pool.submit(next, blocks, None)
+            yield found
