@@ -1,4 +1,4 @@
-"""CatBoost models in their own format (.cbm), with CatBoost as the trees' engine."""
+"""CatBoost models in their own format (.cbm). CatBoost scores what our kernel cannot."""
 
 from pathlib import Path
 from typing import Any
@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from scorebeam.models.errors import RequestError, import_extra, listed
 from scorebeam.models.feature import Feature
+from scorebeam.models.libraries.catboost_trees import as_forest
 from scorebeam.models.libraries.common import category, labels_as_text, unreadable
 from scorebeam.models.libraries.tensors import Array
 from scorebeam.models.model import Model
@@ -27,7 +28,7 @@ def load(path: Path, options: ModelOptions) -> Model:
         loss = str(booster.get_param("loss_function") or "").partition(":")[0]
         return TreeModel(
             features=_features(booster, options),
-            forest=None,
+            forest=as_forest(booster),
             head=_head(booster, loss),
             library=_CatBoost(catboost, booster, threads=1 if options.threads else -1),
             facts={"kind": "CatBoost", "objective": loss, "rounds": rounds},

@@ -35,6 +35,8 @@ class _Trees(NamedTuple):
     first_split: Array
     splits: Array
     """A row goes right if it is in the plane `above` or in the plane `missing`."""
+    symmetric_depth: Array
+    """0 unless each level of the tree has one split throughout, as CatBoost's have."""
     first_set: Array
     """A set is a split with several cuts. Its plane is their XOR, made just before its tree."""
     first_member: Array
@@ -93,9 +95,15 @@ def _lay_out(forest: Forest, plane: Array, missing_plane: Array, spare_plane: in
     sets = np.flatnonzero(is_set)
     first_set = np.searchsorted(sets, forest.roots)
     splits["above"][is_set[node]] = spare_plane + np.arange(len(sets)) - first_set[tree_of[sets]]
+    depth = np.maximum.reduceat(forest.depth, forest.roots[:-1])
+    is_symmetric = forest.leaf_counts == 2.0 ** depth.clip(max=16)
+    rule = splits[["above", "missing"]]
+    follows = (np.diff(forest.depth[node]) == 0) & (np.diff(tree_of[node]) == 0)
+    is_symmetric[tree_of[node[1:][follows & (rule[1:] != rule[:-1])]]] = False
     return _Trees(
         first_split=np.searchsorted(node, forest.roots),
         splits=splits,
+        symmetric_depth=depth * is_symmetric,
         first_set=first_set.astype(np.uint32),
         first_member=np.append(0, np.cumsum(cut_counts[sets])).astype(np.uint32),
         members=plane[np.repeat(is_set, cut_counts)],
@@ -143,8 +151,14 @@ def _run(
         for tree in range(len(trees.output)):
             first, stop = trees.first_split[tree], trees.first_split[tree + 1]
             _make_sets(trees, tree, planes, ladders.first_plane[-1])
-            _walk(trees.splits[first:stop], planes, reach)
-            _leaf_numbers(reach, stop - first + 1, at)
+            for bit in range(16):
+                store(at, bit, repeated(0))
+            if trees.symmetric_depth[tree]:
+                _levels_as_bits(trees.splits[first:stop], planes, trees.symmetric_depth[tree], at)
+            else:
+                _walk(trees.splits[first:stop], planes, reach)
+                _leaf_bits(reach, stop - first + 1, at)
+            _transpose(at)
             for width in range(len(trees.values)):
                 sums = margins[trees.output[tree] + width, start:]
                 table = trees.values[width, first + tree :]
@@ -177,10 +191,8 @@ def _walk(splits: Array, planes: Array, reach: Array) -> None:
 
 
 @compiled
-def _leaf_numbers(reach: Array, leaf_count: int, at: Array) -> None:
+def _leaf_bits(reach: Array, leaf_count: int, at: Array) -> None:
     """Bit `b` of a row's leaf number flips at each multiple of `2**b` that the row reaches."""
-    for bit in range(16):
-        store(at, bit, repeated(0))
     top = 0
     while 2 << top < leaf_count:
         top += 1
@@ -191,7 +203,19 @@ def _leaf_numbers(reach: Array, leaf_count: int, at: Array) -> None:
             flips = flips ^ load(reach, leaf)
             leaf += 2 << bit
         store(at, bit, flips)
-    # Transposing 16 by 16 bits in every lane turns the planes into one number for each row.
+
+
+@compiled
+def _levels_as_bits(splits: Array, planes: Array, depth: int, at: Array) -> None:
+    """In a symmetric tree, each level's one split is a bit of the leaf number."""
+    for level in range(depth):
+        split = splits[(1 << level) - 1]
+        store(at, depth - 1 - level, load(planes, split.above) | load(planes, split.missing))
+
+
+@compiled
+def _transpose(at: Array) -> None:
+    """Transposing 16 by 16 bits in every lane turns the planes into one number for each row."""
     _swap_blocks(at, 8, 0x00FF00FF00FF00FF)
     _swap_blocks(at, 4, 0x0F0F0F0F0F0F0F0F)
     _swap_blocks(at, 2, 0x3333333333333333)

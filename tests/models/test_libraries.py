@@ -23,6 +23,7 @@ from sklearn.preprocessing import OneHotEncoder
 
 from scorebeam.models.errors import DataError, RequestError
 from scorebeam.models.loading import load_model
+from tests.models.trees.probes import as_table, narrowed, probe_rows
 
 ROWS = 300
 
@@ -153,6 +154,35 @@ def test_catboost_without_feature_names(tmp_path, frame):
         load_model(path).predict(frame)
     scored = load_model(path, features=["x", "shop"]).predict(frame)
     assert_close(scored["prediction"], trained.predict(matrix))
+    early = load_model(path, features=["x", "shop"], rounds=3).predict(frame)
+    assert_close(early["prediction"], trained.predict(matrix, ntree_end=3))
+
+
+@pytest.mark.parametrize("target", ["two", "three"])
+@pytest.mark.parametrize(
+    ("settings", "engine"),
+    [
+        ({"nan_mode": "Min"}, "scorebeam"),
+        ({"nan_mode": "Max"}, "scorebeam"),
+        ({"ignored_features": [0]}, "scorebeam"),
+        ({"ignored_features": [1]}, "scorebeam"),
+        ({"grow_policy": "Depthwise"}, "catboost"),
+    ],
+)
+def test_catboost_on_numbers_runs_on_our_kernel(tmp_path, frame, target, settings, engine):
+    y, matrix = labels(frame, target), frame[["x", "shop"]].to_numpy()
+    kind = catboost.CatBoostClassifier
+    trained, path = train_catboost(tmp_path, kind, matrix, y, cat_features=[], **settings)
+    trained.set_scale_and_bias(0.7, np.add(trained.get_scale_and_bias()[1], [0.3]).tolist())
+    trained.save_model(str(path))
+    borders = [(feature, cut) for feature, cuts in trained.get_borders().items() for cut in cuts]
+    rows = narrowed(probe_rows(matrix, borders))
+    model = load_model(path, outputs=["margin", "leaves"])
+    scored = model.predict(as_table(model, rows))
+    assert model.describe()["engine"] == engine
+    expected = trained.predict(rows, "RawFormulaVal")
+    np.testing.assert_allclose(scored["margin"].to_pylist(), expected, rtol=0, atol=1e-12)
+    assert scored["leaves"].to_pylist() == trained.calc_leaf_indexes(rows).tolist()
 
 
 def test_catboost_text_features(tmp_path, frame):

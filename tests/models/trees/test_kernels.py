@@ -109,6 +109,24 @@ def test_random_forests(seed, sizes, rows, kinds, width, narrow):
     check(trees, random_batch(random, trees, rows, kinds), narrow, outputs=width + 1)
 
 
+@pytest.mark.parametrize("depth", [1, 2, 5, 9])
+@pytest.mark.parametrize("odd_one", [None, "feature", "threshold", "missing_left"])
+def test_symmetric_trees_and_those_that_nearly_are(depth, odd_one):
+    random, node = np.random.default_rng(depth), np.arange(2 ** (depth + 1) - 1)
+    level = np.log2(node + 1).astype(int)
+    fields = {
+        "feature": random.integers(2, size=depth + 1)[level],
+        "threshold": random.normal(size=depth + 1)[level],
+        "missing_left": random.integers(2, size=depth + 1)[level],
+    }
+    if odd_one:
+        fields[odd_one][2**depth - 2] = 1 - fields[odd_one][2**depth - 2]
+    left = np.where(level < depth, 2 * node + 1, -1)
+    values, flips = random.normal(size=(len(node), 1)), [Flips.of_codes([], [])]
+    trees = [Tree(left=left, right=left + 1, value=values, flips=flips, **fields)] * 2
+    check(trees, random_batch(random, trees, 600, "fff"), narrow=True)
+
+
 @pytest.mark.parametrize("narrow", [True, False], ids=["float32", "float64"])
 def test_trees_on_both_sides_of_each_table_size(narrow):
     random = np.random.default_rng(0)
