@@ -73,7 +73,8 @@ class ParquetReader(Reader):
 
     def _open(self) -> tuple[pq.ParquetFile, _Footer]:
         if self.file.size <= _SMALL_FILE_BYTES:
-            whole = pa.BufferReader(storage.read_bytes(self.file.path))
+            with storage.open_file(self.file.path) as stream:
+                whole = pa.BufferReader(stream.read_buffer())
             file = pq.ParquetFile(whole, pre_buffer=False, page_checksum_verification=True)
             return file, _Footer.of(file.metadata)
         # A store wants few, large requests; a disk lets a huge row group stream in little memory.
