@@ -80,7 +80,8 @@ def _stage(batch: pa.RecordBatch, encoder: Encoder, committer: Committer) -> Any
     with ledger.tally.timing("write"):
         data = encoder(batch.replace_schema_metadata())
     ledger.tally.rows_written = batch.num_rows
-    return committer.staging.stage([data], ledger)
+    receipt = committer.staging.stage([data], ledger)
+    return None if committer.staging.resumable else receipt  # A job commits by its stored ones.
 
 
 def _commit(receipts: Any, committer: Committer) -> Any:
