@@ -19,19 +19,25 @@ def transforms(model, source, output):
 
 def dicts(model, source, output):
     """Only `Predict` is ours, in the place of RunInference."""
+    from scorebeam.transforms import Predict
+
+    _through_dicts(source, Predict(model, key="id", outputs=["prediction"]), output)
+
+
+def dicts_alone(model, source, output):
+    """The floor: Beam makes the dicts and writes them, and nothing scores them."""
+    import apache_beam as beam
+
+    _through_dicts(source, beam.Map(lambda row: {"id": row["id"], "prediction": 0.5}), output)
+
+
+def _through_dicts(source, step, output):
     import apache_beam as beam
     import pyarrow as pa
 
-    from scorebeam.transforms import Predict
-
     schema = pa.schema({"id": pa.int64(), "prediction": pa.float32()})
     with _pipeline() as pipeline:
-        rows = pipeline | beam.io.ReadFromParquet(source)
-        (
-            rows
-            | Predict(model, key="id", outputs=["prediction"])
-            | beam.io.WriteToParquet(output, schema)
-        )
+        pipeline | beam.io.ReadFromParquet(source) | step | beam.io.WriteToParquet(output, schema)
 
 
 def _pipeline():
@@ -43,4 +49,4 @@ def _pipeline():
 
 
 if __name__ == "__main__":
-    {"function": function, "transforms": transforms, "dicts": dicts}[sys.argv[1]](*sys.argv[2:])
+    globals()[sys.argv[1]](*sys.argv[2:])

@@ -19,6 +19,7 @@ from scorebeam.transforms.formats.base import (
     Piece,
     reading,
     table_of,
+    tidied_column,
 )
 from scorebeam.transforms.inputs import partition_columns
 from scorebeam.transforms.ledger import Ledger, Origin, Span, digest
@@ -191,6 +192,8 @@ def _settle_carried(source: Source, chunk: Chunk, span: Span, has_schema: bool) 
         column = columns.setdefault(name, pa.nulls(span.rows, wanted))
         if column.type == wanted:
             continue
+        if source.options.may_round(name) and source.with_schema.feature_type(name) is not None:
+            columns.setdefault(tidied_column(name), column)
         try:
             if has_schema and name not in source.options.column_types:
                 columns[name] = column.cast(wanted)

@@ -1,6 +1,7 @@
 """The whole tree job, from process start to committed output."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -85,6 +86,20 @@ def start_up(case: str) -> Comparison:
     )
 
 
+def loading(case: str) -> Comparison:
+    imports = "import scorebeam, scorebeam.models.trees.from_xgboost, pyarrow as pa"
+    first_row = "model.predict(pa.table({f.name: pa.nulls(1, f.type) for f in model.features}))"
+    load = f"{imports}; model = scorebeam.load_model({str(data.tree_model())!r}); {first_row}"
+    seconds = python("-c", load).wall - python("-c", imports).wall
+    return Comparison(case, 1 / seconds, {"half a second": 2}, "loads/s", 1, f"{seconds:.2f} s")
+
+
+def dicts(case: str) -> Comparison:
+    floor = steady_rate(partial(through, "dicts_alone"), 300_000)
+    result = against_run_inference(case, partial(through, "dicts"), 300_000, target=2)
+    return replace(result, note=f"floor {floor:,.0f}")
+
+
 def _script(rows: int, source: Callable = data.parquet_rows, **options: object) -> Callable:
     return partial(against_script, rows=rows, source=source, **options)
 
@@ -100,6 +115,7 @@ CASES = {
     "Parquet, 1M rows": _script(M),
     "Parquet, 1,000 rows": _script(SMALL),
     "Start-up, 1,000 rows": start_up,
+    "Loading the model and scoring a row": loading,
     "CPU per row": partial(against_run_inference, run=job, rows=10 * M, target=30),
     "CPU per row at 10M rows": flat_time,
     "Peak memory at 10M rows": memory,
@@ -109,9 +125,7 @@ CASES = {
         for name, interface in [("`scorebeam.score`", "function"), ("The transforms", "transforms")]
         for size, rows in SIZES.items()
     },
-    "`Predict` on dicts, CPU per row": partial(
-        against_run_inference, run=partial(through, "dicts"), rows=300_000, target=2
-    ),
+    "`Predict` on dicts, CPU per row": dicts,
     "CSV in, 10M rows": _script(10 * M, partial(data.rows_as, "csv")),
     "Gzipped CSV in, 1M rows": _script(M, data.gzipped_csv),
     "TFRecord in, 3M rows": _script(3 * M, partial(data.rows_as, "tfrecord")),

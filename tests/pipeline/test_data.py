@@ -91,6 +91,14 @@ def test_csv_keys_and_forwarded_cells_are_unchanged(score, tmp_path, out, format
     assert list(found.iloc[0, 1:4]) == ["40.50", "NA", "01"]
 
 
+@pytest.mark.parametrize("format", ["parquet", "csv", "tfrecord", "jsonl", "avro"])
+def test_the_type_of_a_forwarded_feature_does_not_reach_the_model(score, tmp_path, out, format):
+    (tmp_path / "rows").write_bytes(encode(ROWS, format))
+    assert score(tmp_path / "rows", "--forward", "age", "--column-type", "age=bool").code == 0
+    assert scores_in(out) == right()
+    assert pq.read_table(out)["age"].to_pylist() == [True] * len(ROWS)
+
+
 def test_a_forwarded_feature_keeps_its_decimal_comma(score, tmp_path, out):
     text = encode(ROWS, "csv").replace(b",", b";").replace(b".", b",")
     (tmp_path / "rows.csv").write_bytes(text)

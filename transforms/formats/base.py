@@ -10,6 +10,7 @@ from typing import ClassVar, NamedTuple
 import pyarrow as pa
 
 from scorebeam.models.errors import RequestError
+from scorebeam.models.feature import item_type
 from scorebeam.models.scoring import BadRow
 
 EXAMPLE = "\0example"
@@ -53,6 +54,11 @@ class ReadOptions:
     binary: tuple[str, ...] = ()
     """tf.Example features that hold bytes, not UTF-8 text."""
     split_bytes: int = 32 * 2**20
+
+    def may_round(self, column: str) -> bool:
+        """Whether its chosen type may change its values, which a model must get as they were."""
+        item = item_type(self.column_types.get(column, pa.null()))
+        return bool(pa.types.is_floating(item) or pa.types.is_boolean(item))
 
 
 @dataclass(frozen=True, kw_only=True)

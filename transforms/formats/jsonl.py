@@ -116,7 +116,8 @@ class JsonLinesReader(RecordReader):
             if (wanted := self.projection.feature_type(name)) is not None:
                 types[name] = _parse_type(self._first_types.get(name, pa.null()), wanted)
         for name, carried in self.projection.carried.items():
-            types[name] = carried or pa.string()
+            if name not in types or not self.options.may_round(name):
+                types[name] = carried or pa.string()
         return types
 
     @cached_property
