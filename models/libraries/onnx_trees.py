@@ -45,28 +45,29 @@ class OnnxTrees:
 
     def run(self, outputs: Sequence[str], columns: pa.RecordBatch) -> list[Array]:
         margins = self._scorer.margins(columns) + self._base
+        bar = 0.5 if self._link is heads.identity else 0
+        if len(self._labels) == 2:  # The first class's margin mirrors the second's.
+            margins = np.hstack([2 * bar - margins, margins])
         with np.errstate(over="ignore"):
-            scores = self._link(margins)
-        results = [scores]
-        if len(self._labels) == 2:
-            bar = 0.5 if self._link is heads.identity else 0
-            results = [self._labels.take(margins[:, 0] > bar), np.hstack([1 - scores, scores])]
-        elif len(self._labels):
-            results = [self._labels.take(margins.argmax(axis=1)), scores]
+            results = [self._link(margins)]
+        if len(self._labels):
+            results.insert(0, self._labels.take(margins.argmax(axis=1)))
         return [results[self._places[name]] for name in outputs]
 
     def _agrees_with(self, session: Any) -> bool:
         """The standard leaves a classifier's last step open, so some rows are tried on both."""
         forest, random = self._scorer.forest, np.random.default_rng(0)
-        matrix = np.zeros((_TRIAL_ROWS, forest.feature_count), np.float32)
+        [input_], names = session.get_inputs(), list(self._places)
+        rows = input_.shape[0] if isinstance(input_.shape[0], int) else _TRIAL_ROWS
+        runs = -(-_TRIAL_ROWS // rows)
+        matrix = np.zeros((runs * rows, forest.feature_count), np.float32)
         cut_features = np.repeat(forest.feature, np.diff(forest.first_cut))
         for feature in np.unique(cut_features):
             cuts = forest.cuts[cut_features == feature]
-            matrix[:, feature] = random.choice([cuts.max() + 1, *cuts[:_TRIAL_ROWS]], _TRIAL_ROWS)
-        names = list(self._places)
-        ours = self.run(names, columns_of(matrix))
-        theirs = session.run(names, {session.get_inputs()[0].name: matrix})
-        return all(map(_same, ours, theirs))
+            matrix[:, feature] = random.choice(np.append(cuts, cuts.max() + 1), len(matrix))
+        pieces = (session.run(names, {input_.name: piece}) for piece in np.split(matrix, runs))
+        theirs = map(np.concatenate, zip(*pieces, strict=True))
+        return all(map(_same, self.run(names, columns_of(matrix)), theirs))
 
 
 def _same(ours: Array, theirs: Array) -> bool:

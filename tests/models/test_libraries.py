@@ -347,6 +347,16 @@ def test_onnx_trees_run_on_our_kernel_where_it_covers_them(
     assert load_model(path, threads=1).predict(pa.table({"X": matrix.tolist()})) == scored
 
 
+def test_onnx_trees_that_take_one_row_at_a_time(tmp_path):
+    matrix = np.random.default_rng(0).normal(size=(ROWS, 2)).astype(np.float32)
+    trained = ensemble.GradientBoostingRegressor(n_estimators=5).fit(matrix, matrix[:, 0])
+    graph = to_onnx(trained, matrix)
+    graph.graph.input[0].type.tensor_type.shape.dim[0].dim_value = 1
+    model = load_model(save_onnx(tmp_path, graph))
+    assert model.describe()["engine"] == "scorebeam"
+    assert_close(model.predict(pa.table({"X": matrix.tolist()}))[0], trained.predict(matrix))
+
+
 def test_an_onnx_output_that_wrongly_declares_one_row(tmp_path):
     matrix = np.random.default_rng(0).normal(size=(ROWS, 2)).astype(np.float32)
     trained = LogisticRegression().fit(matrix, (matrix[:, 0] > 0) * 1)
