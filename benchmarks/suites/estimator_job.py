@@ -11,8 +11,6 @@ from benchmarks import data
 from benchmarks.measure import Comparison, Usage
 from benchmarks.programs import SMALL, by_wall_time, peer, score, steady_rate
 
-ROWS = 3_000_000
-
 
 class Race(NamedTuple):
     export: Callable[[], Path]
@@ -20,6 +18,7 @@ class Race(NamedTuple):
     program: str
     peer_name: str
     peer_rows: int
+    rows: int = 3_000_000
 
     def ours(self, rows: int) -> Usage:
         return score(self.export(), data.customer_rows(self.format, rows))
@@ -30,7 +29,7 @@ class Race(NamedTuple):
     def steady(self, case: str, clock: str, target: float = 2) -> Comparison:
         peers = {self.peer_name: steady_rate(self.theirs, self.peer_rows, clock)}
         unit = "rows/CPU s" if clock == "cpu" else "rows/s"
-        return Comparison(case, steady_rate(self.ours, ROWS, clock), peers, unit, target)
+        return Comparison(case, steady_rate(self.ours, self.rows, clock), peers, unit, target)
 
     def whole(self, case: str, rows: int) -> Comparison:
         return by_wall_time(case, rows, self.ours(rows), {self.peer_name: self.theirs(rows)})
@@ -39,7 +38,7 @@ class Race(NamedTuple):
 _LOOP = "loop over the signature"
 RECORDS = Race(data.dnn_export, "tfrecord", "tfx_run_inference", "tfx-bsl's RunInference", 250_000)
 COLUMNS = Race(data.dnn_export, "parquet", "signature_loop", _LOOP, 1_000_000)
-KERAS = Race(data.keras_export, "parquet", "keras_loop", _LOOP, ROWS)
+KERAS = Race(data.keras_export, "parquet", "keras_loop", _LOOP, 20_000_000, 20_000_000)
 CASES = {
     "TFRecord, CPU per row": lambda case: RECORDS.steady(case, "cpu", 7),
     "Parquet, CPU per row": lambda case: COLUMNS.steady(case, "cpu"),

@@ -21,6 +21,7 @@ from hypothesis import strategies as st
 
 from scorebeam import RequestError
 from scorebeam.transforms.formats.encoders import ENCODERS, encode_csv
+from scorebeam.transforms.formats.records import HEAD_BYTES
 from scorebeam.transforms.source import Needs
 from tests.support import ROOT, make_rows
 from tests.transforms.files import encode, read
@@ -113,6 +114,17 @@ def test_a_truncated_file_is_named(tmp_path, format, compress, lost):
     path.write_bytes(compress(encode(make_rows(200), format))[:-lost])
     with pytest.raises(RequestError, match="cut is damaged"):
         read(path)
+
+
+def test_a_large_compressed_file_is_read_ahead_in_order_and_its_damage_is_named(tmp_path):
+    path, table = tmp_path / "rows", make_rows(80_000)
+    packed = gzip.compress(encode(table, "csv"), compresslevel=0)
+    assert len(packed) > HEAD_BYTES
+    path.write_bytes(packed)
+    assert read(path, Needs(key=("id",)), split_bytes=2**16).rows == table.select([0]).to_pylist()
+    path.write_bytes(packed[:-9])
+    with pytest.raises(RequestError, match="rows is damaged"):
+        read(path, split_bytes=2**16)
 
 
 @pytest.mark.parametrize("format", ["parquet", "tfrecord"])

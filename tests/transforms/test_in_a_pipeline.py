@@ -160,3 +160,10 @@ def test_a_sliced_batch_travels_without_its_parent():
     coder = beam.coders.registry.get_coder(pa.RecordBatch)
     assert isinstance(coder, RecordBatchCoder)
     assert (coder.decode(coder.encode(part)), len(coder.encode(part)) < 2000) == (part, True)
+
+
+def test_building_the_transforms_logs_no_warning(tmp_path, caplog):
+    path = write_parquet(tmp_path / "rows.parquet", ROWS)
+    rows = local_pipeline() | ReadBatches(path)
+    (rows, rows | Predict(trees().path, key="id")) | Rejoin("id") | WriteBatches(tmp_path / "out")
+    assert [record.message for record in caplog.records if record.levelname == "WARNING"] == []
