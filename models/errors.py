@@ -2,7 +2,7 @@
 
 import difflib
 import importlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from types import MappingProxyType
 from typing import Any
 
@@ -44,6 +44,12 @@ def nearest(name: str, candidates: Iterable[str]) -> str | None:
     by_folded = {candidate.casefold(): candidate for candidate in candidates}
     close = difflib.get_close_matches(name.casefold(), by_folded, n=1, cutoff=0.3)
     return by_folded[close[0]] if close else None
+
+
+def nearest_or_all(name: str, offered: Collection[str]) -> str:
+    """The sentence that follows the news that something has no such name."""
+    close = nearest(name, offered)
+    return f'The nearest is "{close}".' if close else f"It has {listed(offered)}."
 
 
 def import_extra(module: str, extra: str, purpose: str) -> Any:

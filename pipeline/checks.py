@@ -69,16 +69,18 @@ def score_samples(source: Source, scorer: Scorer, settings: JobSettings) -> pa.S
         sample = read_sample(source, file)
         scored = predict_batch(scorer, sample, rejects=True)
         rejects = Ledger.of(scored).rejects
-        tolerated = settings.max_rejects.endswith("%") or len(rejects) <= max(
-            int(settings.max_rejects), 1
-        )
-        if not scored.num_rows and not tolerated:
+        if not scored.num_rows and not may_be_tolerated(len(rejects), settings.max_rejects):
             raise RequestError(
                 f"{rejects[0]}\nNone of the file's first {len(rejects):,} rows can be scored. Fix "
                 "the file, or feed the model another column with --bind."
             )
         encode(scored)
     return scored.schema.remove_metadata()
+
+
+def may_be_tolerated(rejected: int, max_rejects: str) -> bool:
+    """Whether a sample with this many bad rows, and no good one, is left for the run to judge."""
+    return max_rejects.endswith("%") or rejected <= max(int(max_rejects), 1)
 
 
 def parse_type(text: str) -> pa.DataType | None:

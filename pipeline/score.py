@@ -52,19 +52,14 @@ class ScoreJob(Job):
 
             return pipeline | ReadBatches(source).resuming(groups, finished) | Predict(scorer)
 
-        excused = {scorer.bind.get(name, name) for name in scorer.allow_missing}
         return Plan(
             schema=schema,
             groups=[group.name for group in groups],
-            gates=[partial(gates.features_were_seen, source.without_schema.watched - excused)],
+            gates=[partial(gates.features_were_seen, scorer.must_see(source))],
             facts={
                 "key": list(scorer.key),
                 "forwarded": [name for name in source.carried.names if name not in scorer.key],
-                "models": [
-                    {"name": spec.name, "path": spec.path, "sha256": spec.sha256}
-                    | spec.load().describe()
-                    for spec in self._models
-                ],
+                "models": [spec.describe() for spec in self._models],
             },
             build=build,
             monitor=self._monitor(observer),

@@ -44,6 +44,14 @@ class ModelSpec:
                 _loaded[identity] = model
             return _loaded[identity]
 
+    def describe(self) -> dict[str, Any]:
+        """What a manifest says of the model."""
+        return {
+            "name": self.name,
+            "path": self.path,
+            "sha256": self.sha256,
+        } | self.load().describe()
+
     def exported_keys(self) -> list[str]:
         """The single values that the export forwards, whichever outputs have been asked for."""
         model = self.load()

@@ -10,14 +10,14 @@ import pyarrow as pa
 
 from scorebeam.models.binding import bind_features
 from scorebeam.models.conversion import without_views
-from scorebeam.models.errors import RequestError, listed, nearest
+from scorebeam.models.errors import RequestError, listed, nearest_or_all
 from scorebeam.models.feature import Feature
 from scorebeam.models.model import Model, as_batch
 from scorebeam.models.naming import flatten_dict
 from scorebeam.models.scoring import BadRow, Scored, good_rows, score_columns, score_examples
 from scorebeam.transforms.formats.base import EXAMPLE, table_of, tidied_column
 from scorebeam.transforms.model_spec import ModelSpec
-from scorebeam.transforms.source import Needs
+from scorebeam.transforms.source import Needs, Source
 from scorebeam.transforms.statistics.observing import Observer, is_score
 
 
@@ -46,10 +46,7 @@ class Scorer:
         features = {feature.name for spec in self.models for feature in spec.load().features}
         for option, names in ("--bind", self.bind), ("--allow-missing", self.allow_missing):
             if unknown := [name for name in names if name not in features]:
-                close = nearest(unknown[0], features)
-                hint = (
-                    f'The nearest is "{close}".' if close else f"It has {listed(sorted(features))}."
-                )
+                hint = nearest_or_all(unknown[0], sorted(features))
                 raise RequestError(f'{option}: the model has no feature "{unknown[0]}". {hint}')
         exported = (
             self.bind.get(name, name) for spec in self.models for name in spec.exported_keys()
@@ -103,6 +100,11 @@ class Scorer:
             forward_all=self.forward_all,
             parsed_by_model=parsed if takes_examples else None,
         )
+
+    def must_see(self, source: Source) -> frozenset[str]:
+        """The columns that no sampled row had, and that some row has to turn out to have."""
+        excused = {self.bind.get(name, name) for name in self.allow_missing}
+        return source.without_schema.watched - excused
 
     def carried_names(self, columns: Collection[str]) -> list[str]:
         """The key columns, then the forwarded ones."""

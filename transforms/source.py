@@ -8,7 +8,7 @@ import pyarrow as pa
 from scorebeam.models import storage
 from scorebeam.models.binding import bind_features
 from scorebeam.models.conversion import plain_type
-from scorebeam.models.errors import RequestError, listed, nearest
+from scorebeam.models.errors import RequestError, nearest_or_all
 from scorebeam.models.feature import Feature, is_bytes, is_list, item_type
 from scorebeam.transforms.formats import open_reader, reader_class
 from scorebeam.transforms.formats.base import InputFile, Projection, Reader, ReadOptions, reading
@@ -151,8 +151,7 @@ def _check_columns(
         raise RequestError(f"{path}: {error}") from None
     for name in (*needs.key, *needs.forward):
         if name not in names and name not in (*declared, *SOURCE_COLUMNS.names):
-            close = nearest(name, names)
-            found = f'The nearest is "{close}".' if close else f"It has {listed(names)}."
+            found = nearest_or_all(name, names)
             option = "--key" if name in needs.key else "--forward"
             raise RequestError(
                 f'{path} has no column "{name}". {found}\nName one of its columns with {option}.'

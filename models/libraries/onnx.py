@@ -16,6 +16,7 @@ from scorebeam.models.libraries.tensors import (
     Output,
     Shape,
     as_tensor,
+    batch_of,
     columns_of,
     input_type,
     score_in_runs,
@@ -79,7 +80,7 @@ class OnnxModel(Model):
     def score(self, features: pa.RecordBatch) -> pa.RecordBatch:
         if self._trees:
             arrays = self._trees.run(self.output_schema.names, self._as_columns(features))
-            return self._as_outputs(arrays, len(features))
+            return batch_of(self._outputs, arrays, len(features))
         sequences = [f.name for f in self.features if pa.types.is_list(f.type)]
         return score_in_runs(self._run, features, self._batch_size, sequences)
 
@@ -94,11 +95,7 @@ class OnnxModel(Model):
             if type(error).__name__ not in ("InvalidArgument", "Fail", "RuntimeException"):
                 raise
             raise DataError(first_line(str(error).rpartition("Status Message: ")[2])) from None
-        return self._as_outputs(arrays, len(batch))
-
-    def _as_outputs(self, arrays: list[Array], rows: int) -> pa.RecordBatch:
-        columns = [o.column(a, rows) for o, a in zip(self._outputs, arrays, strict=True)]
-        return pa.RecordBatch.from_arrays(columns, schema=self.output_schema)
+        return batch_of(self._outputs, arrays, len(batch))
 
     def _as_columns(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         if self._stacks_columns:

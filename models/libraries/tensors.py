@@ -107,6 +107,11 @@ class Output:
         return items
 
 
+def batch_of(outputs: Sequence[Output], arrays: Sequence[Any], rows: int) -> pa.RecordBatch:
+    columns = [output.column(values, rows) for output, values in zip(outputs, arrays, strict=True)]
+    return pa.record_batch(columns, pa.schema((output.name, output.type) for output in outputs))
+
+
 def score_in_runs(
     run: Run, rows: Any, batch_size: int | None = None, sequences: Sequence[str] = ()
 ) -> pa.RecordBatch:

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from scorebeam.models.errors import DataError, RequestError, ScorebeamError, listed
 from scorebeam.models.libraries.common import blank_row, first_line
-from scorebeam.models.libraries.tensors import Array, Output, Shape, score_in_runs
+from scorebeam.models.libraries.tensors import Array, Output, Shape, batch_of, score_in_runs
 from scorebeam.models.model import Model
 from scorebeam.models.options import ModelOptions
 from scorebeam.models.saved_model.export import Export, Tensor, read_export
@@ -87,9 +87,7 @@ class SavedModel(Model):
         )
 
     def _run(self, feeds: dict[str, Array], rows: int) -> pa.RecordBatch:
-        arrays = self._fetch(self._fetches, feeds, rows)
-        columns = [o.column(values, rows) for o, values in zip(self._outputs, arrays, strict=True)]
-        return pa.RecordBatch.from_arrays(columns, schema=self.output_schema)
+        return batch_of(self._outputs, self._fetch(self._fetches, feeds, rows), rows)
 
     def _fetch(self, tensors: list[str], feeds: dict[str, Array], rows: int) -> list[Array]:
         for ensemble in self._ensembles:

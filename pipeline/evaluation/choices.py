@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from scorebeam.models.errors import RequestError, listed
 from scorebeam.models.metrics.totals import HIGHER_IS_BETTER, MEANS, Metric, Task
+from scorebeam.pipeline.checks import may_be_tolerated
 from scorebeam.pipeline.evaluation.settings import EvaluateSettings
 from scorebeam.pipeline.evaluation.sources import Outputs, Scores
 from scorebeam.transforms.evaluation.candidate import Candidate
@@ -80,8 +81,7 @@ def _try_out(judge: Judge, scores: Scores, max_rejects: str) -> None:
     """Also shows a fault in one of the user's metrics before any worker starts."""
     evidence = judge.weigh(scores.sample)
     tally = evidence.tally
-    tolerated = max_rejects.endswith("%") or tally.rows_rejected <= max(int(max_rejects), 1)
-    if not evidence.totals and not tolerated:
+    if not evidence.totals and not may_be_tolerated(tally.rows_rejected, max_rejects):
         raise RequestError(
             f"{tally.first_rejects[0]}\nNone of the first {tally.rows_read:,} rows can be judged."
         )

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from scorebeam.models import storage
 from scorebeam.models.conversion import convert
-from scorebeam.models.errors import RequestError, listed, nearest
+from scorebeam.models.errors import RequestError, nearest_or_all
 from scorebeam.models.feature import is_text
 from scorebeam.pipeline.checks import list_inputs, model_options, read_options, score_samples
 from scorebeam.pipeline.evaluation.settings import EvaluateSettings
@@ -67,20 +67,18 @@ def from_models(settings: EvaluateSettings, job: JobSettings) -> Scores:
     sample = first if first.num_rows else next((s for s in samples if s.num_rows), first)
     models = []
     for spec in scorer.models:
-        facts = {"name": spec.name, "path": spec.path, "sha256": spec.sha256}
         own = set(spec.load().output_schema.names) - set(spec.load().forwarded)
         columns = [
             name for name in sample.schema.names if name.removeprefix(f"{spec.name}/") in own
         ]
-        models.append(_outputs(facts | spec.load().describe(), f"{spec.name}/", sample, columns))
+        models.append(_outputs(spec.describe(), f"{spec.name}/", sample, columns))
 
     def build(pipeline: Any) -> Any:
         from scorebeam.transforms import Predict, ReadBatches
 
         return pipeline | ReadBatches(source) | Predict(scorer)
 
-    excused = {scorer.bind.get(name, name) for name in scorer.allow_missing}
-    return Scores(inputs, models, sample, source.without_schema.watched - excused, build)
+    return Scores(inputs, models, sample, scorer.must_see(source), build)
 
 
 def from_predictions(settings: EvaluateSettings, work: OutputFolder) -> Scores:
@@ -89,10 +87,7 @@ def from_predictions(settings: EvaluateSettings, work: OutputFolder) -> Scores:
     plan = job.plan()
     for name in _named_columns(settings):
         if name not in plan.schema.names:
-            close = nearest(name, plan.schema.names)
-            found = (
-                f'The nearest is "{close}".' if close else f"It has {listed(plan.schema.names)}."
-            )
+            found = nearest_or_all(name, plan.schema.names)
             raise RequestError(
                 f'The input has no column "{name}". {found}\n'
                 "Name one of its columns with --label, --weight or --slice."

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from scorebeam.models.conversion import convert
-from scorebeam.models.errors import RequestError, listed, nearest
+from scorebeam.models.errors import RequestError, listed, nearest_or_all
 from scorebeam.models.feature import is_bytes, is_list, is_number, is_text, item_type
 from scorebeam.pipeline.options import flag
 from scorebeam.pipeline.training.inputs import Input, named_columns, no_rows
@@ -83,8 +83,7 @@ def choose_columns(rows: Input, settings: TrainSettings) -> Columns:
 
 def require_column(rows: Input, name: str, remedy: str) -> None:
     if name not in rows.schema.names:
-        close = nearest(name, rows.schema.names)
-        found = f'The nearest is "{close}".' if close else f"It has {listed(rows.schema.names)}."
+        found = nearest_or_all(name, rows.schema.names)
         raise RequestError(f'{rows.name} has no column "{name}". {found}\n{remedy}')
 
 

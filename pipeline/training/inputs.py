@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 import pyarrow as pa
 
+from scorebeam.models.conversion import plain_type
 from scorebeam.models.errors import DataError, RequestError
 from scorebeam.models.feature import Feature
 from scorebeam.pipeline.checks import read_options
@@ -125,7 +126,7 @@ def _needs(types: Mapping[str, pa.DataType]) -> Needs:
 def _to_arrow(data: Any, unused: set[str]) -> pa.Table:
     if not type(data).__module__.startswith("pandas"):
         table = pa.table(data)
-        return table.cast(pa.schema(f.with_type(_without_views(f.type)) for f in table.schema))
+        return table.cast(pa.schema(f.with_type(plain_type(f.type)) for f in table.schema))
     names, columns = [str(label) for label in data.columns], []
     for name, (_, series) in zip(names, data.items(), strict=True):
         try:
@@ -136,12 +137,3 @@ def _to_arrow(data: Any, unused: set[str]) -> pa.Table:
                 "Convert it, or leave it out with --ignore."
             ) from None
     return pa.Table.from_arrays(columns, names)
-
-
-def _without_views(type_: pa.DataType) -> pa.DataType:
-    """Polars gives text as views, which many of Arrow's functions do not take."""
-    if pa.types.is_dictionary(type_):
-        return pa.dictionary(type_.index_type, _without_views(type_.value_type))
-    return {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}.get(
-        type_, type_
-    )

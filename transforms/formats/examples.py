@@ -54,11 +54,11 @@ def decode_examples(
     if projection.parsed_by_model is not None:
         columns[EXAMPLE] = slices(data, starts, stops)
     malformed = np.flatnonzero(found.states == wire.MALFORMED).tolist()
-    seen = (name for name, kinds in zip(names, found.kinds, strict=True) if kinds.any())
+    kinds = dict(zip(names, found.kinds, strict=True))
     return Chunk(
         table_of(columns, len(starts)),
         [BadRow(row, None, "the record is not a tf.Example") for row in malformed],
-        projection.watched and projection.watched.intersection(seen),
+        frozenset(name for name in projection.watched if kinds[name].any()),
     )
 
 
