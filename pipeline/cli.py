@@ -55,7 +55,7 @@ def main() -> None:
         warnings.simplefilter("ignore")
     # Importing Beam makes a million objects that live for ever; searching them takes a second.
     gc.set_threshold(200_000, 50, 100)
-    # Arrow's allocator would hand back pages, after a second, that the next batch faults in again.
+    # Arrow's allocator would soon hand back pages that the next batch faults in again.
     os.environ.setdefault("MIMALLOC_PURGE_DELAY", "10000")
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     startup.owns_process = True

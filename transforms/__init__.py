@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 __all__ = ["Predict", "ReadBatches", "Rejoin", "WriteBatches"]
 
 # Until glibc has freed a block this large, it hands each batch's temporaries back to the kernel,
-# and faulting them in again takes a sixth of a join's time. The pages are never touched.
+# and the next batch faults them in again. This block's pages are never touched.
 bytes(31 * 2**20)
 
 # Loaded on demand, so that checks and `inspect` can use this package's plain modules without Beam.

@@ -80,6 +80,16 @@ def test_a_large_file_is_split_and_only_needed_columns_are_read(tmp_path, format
     assert result.rows == table.select(["id"]).to_pylist()
 
 
+def test_the_pieces_of_a_large_parquet_file_follow_it_when_it_is_replaced(tmp_path):
+    for seed in range(2):
+        table = make_rows(30_000 + seed, seed)
+        pq.write_table(table, tmp_path / "rows", row_group_size=4000)
+        result = read(tmp_path / "rows", split_bytes=100_000)
+        assert (tmp_path / "rows").stat().st_size > 2**18
+        assert result.splits > 2
+        assert result.rows == table.to_pylist()
+
+
 def two_gzip_members(data):
     return gzip.compress(data[:500]) + gzip.compress(data[500:])
 

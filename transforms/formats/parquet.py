@@ -35,8 +35,8 @@ class ParquetReader(Reader):
     _decoded_bytes = 0
 
     def schema(self) -> pa.Schema:
-        file, footer = self._open()
-        with file:
+        with _open(self.file) as file:
+            footer = _Footer.of(file.metadata)
             self._decoded_bytes = int(footer.metadata.num_rows * footer.row_bytes)
             return file.schema_arrow.remove_metadata()
 
@@ -44,8 +44,7 @@ class ParquetReader(Reader):
         return self._decoded_bytes
 
     def plan(self) -> list[Piece]:
-        file, footer = self._open()
-        file.close()
+        footer = _read_footer(self.file)
         groups, target = footer.metadata, self._batch_rows(footer)
         pieces, start, first_row, rows = [], 0, 1, 0
         for index in range(groups.num_row_groups):
@@ -57,8 +56,11 @@ class ParquetReader(Reader):
         return [*pieces, Piece(self.file, start, None, first_row)]
 
     def read(self, piece: Piece) -> Iterator[Chunk]:
-        file, footer = self._open()
-        with file:
+        # A footer grows with the row groups, so parsing it for each would take quadratic time.
+        is_shared = piece.start > 0 and self.file.size > _SMALL_FILE_BYTES
+        kept = _kept_footer(self.file) if is_shared else None
+        with _open(self.file, kept and kept.metadata) as file:
+            footer = kept or _Footer.of(file.metadata)
             groups = range(footer.metadata.num_row_groups)[piece.start : piece.stop]
             remaining = sum(footer.metadata.row_group(index).num_rows for index in groups)
             if not remaining:
@@ -71,32 +73,33 @@ class ParquetReader(Reader):
         if remaining:
             raise Damage("its pages do not hold the rows that its footer lists")
 
-    def _open(self) -> tuple[pq.ParquetFile, _Footer]:
-        if self.file.size <= _SMALL_FILE_BYTES:
-            with storage.open_file(self.file.path) as stream:
-                whole = pa.BufferReader(stream.read_buffer())
-            file = pq.ParquetFile(whole, pre_buffer=False, page_checksum_verification=True)
-            return file, _Footer.of(file.metadata)
-        # A store wants few, large requests; a disk lets a huge row group stream in little memory.
-        remote, footer = storage.is_remote(self.file.path), _footer(self.file)
-        filesystem, inner = storage.locate(self.file.path)
-        return pq.ParquetFile(
-            inner,
-            filesystem=filesystem,
-            metadata=footer.metadata,
-            pre_buffer=remote,
-            buffer_size=0 if remote else _STREAM_BUFFER_BYTES,
-            page_checksum_verification=True,
-        ), footer
-
     def _batch_rows(self, footer: _Footer) -> int:
         share = min(len(self.projection.names) / max(footer.metadata.num_columns, 1), 1)
         row_bytes = max(footer.row_bytes * share, 1)
         return min(max(int(self.options.split_bytes / row_bytes), 1), MAX_BATCH_ROWS)
 
 
-@functools.lru_cache(4)
-def _footer(file: InputFile) -> _Footer:
-    """It grows with the row groups, so parsing it for each of them would take quadratic time."""
+def _open(file: InputFile, metadata: pq.FileMetaData | None = None) -> pq.ParquetFile:
+    if file.size <= _SMALL_FILE_BYTES:
+        with storage.open_file(file.path) as stream:
+            whole = pa.BufferReader(stream.read_buffer())
+        return pq.ParquetFile(whole, pre_buffer=False, page_checksum_verification=True)
+    # A store wants few, large requests; a disk lets a huge row group stream in little memory.
+    remote = storage.is_remote(file.path)
     filesystem, inner = storage.locate(file.path)
-    return _Footer.of(pq.read_metadata(inner, filesystem=filesystem))
+    return pq.ParquetFile(
+        inner,
+        filesystem=filesystem,
+        metadata=metadata,
+        pre_buffer=remote,
+        buffer_size=0 if remote else _STREAM_BUFFER_BYTES,
+        page_checksum_verification=True,
+    )
+
+
+def _read_footer(file: InputFile) -> _Footer:
+    with _open(file) as opened:
+        return _Footer.of(opened.metadata)
+
+
+_kept_footer = functools.lru_cache(4)(_read_footer)
