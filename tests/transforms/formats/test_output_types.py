@@ -137,6 +137,18 @@ def test_duckdb_reads_our_parquet(tmp_path):
             check_column(array, values, found, "parquet")
 
 
+def test_parquet_compresses_every_column_but_random_text(tmp_path):
+    rng, path = random.Random(0), tmp_path / "part.parquet"
+    rows = [
+        {"id": rng.randbytes(16).hex(), "name": f"customer-{n}", "a.b": {"c": [n], "d": "text"}}
+        for n in range(2000)
+    ]
+    path.write_bytes(ENCODERS["parquet"](pa.RecordBatch.from_pylist(rows)))
+    chunks = pq.read_metadata(path).row_group(0).to_dict()["columns"]
+    assert [chunk["compression"] for chunk in chunks] == ["UNCOMPRESSED", *["SNAPPY"] * 3]
+    assert duckdb.read_parquet(str(path)).to_arrow_table().to_pylist() == rows
+
+
 @pytest.mark.parametrize("format", ["avro", "tfrecord"])
 def test_a_uint64_that_no_long_holds_gets_a_clear_error(format):
     with pytest.raises(RequestError, match=r'(?s)"x".*9223372036854775808.*column_type={"x": "str'):

@@ -6,10 +6,8 @@ from collections import Counter
 from collections.abc import Callable
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from scorebeam.errors import RequestError, listed
-from scorebeam.models.columns.feature import is_list
 from scorebeam.transforms.formats.as_text import polars
 from scorebeam.transforms.formats.encoding.output_types import (
     Unwritable,
@@ -19,7 +17,7 @@ from scorebeam.transforms.formats.encoding.output_types import (
     for_json,
     for_parquet,
 )
-from scorebeam.transforms.formats.nesting import items_of
+from scorebeam.transforms.formats.encoding.parquet import parquet_file
 from scorebeam.wording import setting
 
 Encoder = Callable[[pa.RecordBatch], bytes | pa.Buffer]
@@ -28,15 +26,7 @@ _AVRO_BLOCK_BYTES = 2**20
 
 
 def encode_parquet(batch: pa.RecordBatch) -> pa.Buffer:
-    batch, sink = _converted(batch, for_parquet, "parquet"), pa.BufferOutputStream()
-    pq.write_table(
-        pa.Table.from_batches([batch]),
-        sink,
-        # Keys and scores seldom repeat, and trying a dictionary on them is most of the cost.
-        use_dictionary=[path for field in batch.schema for path in _repetitive(field, batch)],
-        write_page_checksum=True,
-    )
-    return sink.getvalue()
+    return parquet_file(_converted(batch, for_parquet, "parquet"))
 
 
 def encode_csv(batch: pa.RecordBatch, byte_order_mark: bool = False) -> bytes:
@@ -121,14 +111,3 @@ def _converted(
             ) from None
     fields = [own.with_type(new.type) for own, new in zip(batch.schema, columns, strict=True)]
     return pa.record_batch(columns, pa.schema(fields, batch.schema.metadata))
-
-
-def _repetitive(field: pa.Field, batch: pa.RecordBatch) -> list[str]:
-    """The column's path in Parquet, if its first values repeat."""
-    values, path = batch[field.name][:256], field.name
-    if is_list(field.type):
-        values, path = items_of(values), f"{path}.list.element"
-    if pa.types.is_dictionary(values.type):
-        return [path]
-    countable = values.type in (pa.string(), pa.large_string(), pa.int64(), pa.int32())
-    return [path] if countable and len(values.unique()) <= len(values) // 2 else []
