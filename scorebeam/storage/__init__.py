@@ -128,6 +128,13 @@ def write_bytes(path: str, *pieces: bytes | pa.Buffer, durable: bool = False) ->
     flush([folder] * durable)
 
 
+def start_flush(path: str) -> None:
+    """Has the disk begin on a file, so that a later `flush` finds little to wait for."""
+    if not is_remote(path) and hasattr(os, "posix_fadvise"):
+        with contextlib.suppress(OSError), open(path, "rb") as file:  # It is only advice.
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def flush(paths: Iterable[str]) -> None:
     """Forces files, and folders' lists of names, to disk. A store has them safe already."""
     for path in paths:

@@ -60,7 +60,9 @@ class Staging:
         with ledger.tally.timing("write"):
             checksums = {kind: checksum(buffers) for kind, buffers in files.items()}
             for kind, buffers in files.items():
-                storage.write_bytes(f"{self.folder}/{name}.{kind}", *buffers)
+                storage.write_bytes(path := f"{self.folder}/{name}.{kind}", *buffers)
+                if not buckets:  # A spill is deleted before it needs to reach the disk.
+                    storage.start_flush(path)
         receipt = Receipt(
             name=name,
             origin=origin,
