@@ -66,6 +66,8 @@ def publish(
             name = partition_folder(file.values) + part_name(number, job, suffix)
             staged[name] = receipt, f"{index}.part" if file.values else "part"
             parts.append({"path": name, "rows": file.rows, "bytes": file.size})
+        if (first := receipt.first_rows) and not receipt.partitions:  # For a rejoin.
+            parts[-1] |= {"source_file": first.file, "source_row": first.first_row}
     rejecting = [receipt for receipt in spills or receipts if "rejects" in receipt.checksums]
     rejects = {
         f"{REJECTS}/{part_name(n, job, 'jsonl')}": (r, "rejects") for n, r in enumerate(rejecting)
