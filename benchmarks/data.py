@@ -56,6 +56,21 @@ def parquet_rows(rows: int, features: int = 50, dtype: type = np.float32) -> Pat
     return cached(name, lambda path: write(path, number_chunks(rows, features, dtype), "parquet"))
 
 
+def text_keyed_rows(rows: int, compression: str = "snappy") -> Path:
+    """The key is a random UUID as text, which is long and compresses badly."""
+
+    def keyed(chunk: pa.Table) -> pa.Table:
+        digits = np.random.default_rng(chunk["id"][0].as_py()).bytes(16 * len(chunk)).hex()
+        rows = np.frombuffer(digits.encode(), "S1").reshape(-1, 32)
+        uuids = np.insert(rows, [8, 12, 16, 20], "-", axis=1).view("S36").ravel()
+        return chunk.set_column(0, "id", pa.array(uuids, pa.string()))
+
+    def save(path: Path) -> None:
+        write(path, map(keyed, number_chunks(rows)), "parquet", compression)
+
+    return cached(f"text-keyed-{rows}-{compression}.parquet", save)
+
+
 def rows_as(format: str, rows: int) -> Path:
     if format == "parquet":
         return parquet_rows(rows)
@@ -98,11 +113,11 @@ def tiny_files(files: int, rows: int) -> Path:
     return cached(f"tiny-{files}-{rows}", save)
 
 
-def write(path: Path, chunks: Iterator[pa.Table], format: str) -> None:
+def write(path: Path, chunks: Iterator[pa.Table], format: str, compression: str = "snappy") -> None:
     """One file, with Arrow's default settings for Parquet and a row group to a chunk."""
     first = next(chunks)
     if format == "parquet":
-        with pq.ParquetWriter(path, first.schema) as writer:
+        with pq.ParquetWriter(path, first.schema, compression=compression) as writer:
             for chunk in chain([first], chunks):
                 writer.write_table(chunk)
     elif format == "avro":
