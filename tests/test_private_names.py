@@ -29,17 +29,19 @@ NAMES = [
     "numba.core.base:BaseContext.make_array",
     "numba.core.base:BaseContext.get_data_type",
     "numba.core.base:BaseContext.get_value_type",
+    "numba.core.caching:FunctionCache._load_overload",
+    "numba.core.caching:FunctionCache.load_overload",
     "numba.core.caching:FunctionCache.save_overload",
     "numba.core.caching:IndexDataCacheFile._dump",
     "numba.core.caching:IndexDataCacheFile._load_index",
     "numba.core.codegen:JITCPUCodegen.magic_tuple",
     *(f"numba.core.cgutils:{name}" for name in CGUTILS.split()),
     "numba.core.registry:cpu_target",
+    "numba.core.runtime:rtsys.initialize",
     "sklearn.ensemble._iforest:_average_path_length",
     "sklearn.linear_model._base:LinearClassifierMixin",
     "sklearn.linear_model._base:LinearModel",
     "sklearn.utils:_safe_indexing",
-    "numba.np.arraymath:_HAVE_BLAS",  # The command imports this module early, for that search.
     *(name for name in TRUSTED if "_RemainderColsList" not in name),  # Older releases save that.
 ]
 

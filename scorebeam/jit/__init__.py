@@ -12,6 +12,7 @@ from typing import Any, TypeVar, cast
 
 import numba
 from numba.core.caching import FunctionCache, IndexDataCacheFile
+from numba.core.runtime import rtsys
 from numba.extending import is_jitted
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -42,6 +43,14 @@ class _ForgivingCache(FunctionCache):
         # Numba watches only the function's own file, but its code holds that of all it calls.
         stamp = _stamp(function.__module__)
         self._cache_file = _CheckedFiles(self.cache_path, self._impl.filename_base, stamp)
+
+    def load_overload(self, signature: Any, target_context: Any) -> Any:
+        """Numba would first import its whole compiler, and SciPy, which takes 0.1 to 0.2 s.
+
+        Finished code needs only the runtime, unless it calls Python's `hash` on text.
+        """
+        rtsys.initialize(target_context)
+        return self._load_overload(signature, target_context)
 
     def save_overload(self, signature: Any, data: Any) -> None:
         with contextlib.suppress(OSError):

@@ -3,6 +3,7 @@
 import errno
 import importlib.util
 import os
+import subprocess
 import sys
 
 import pytest
@@ -61,3 +62,11 @@ def test_a_full_disk_neither_fails_nor_leaves_old_code_in_use(run, monkeypatch, 
     run(1)
     monkeypatch.setattr(IndexDataCacheFile, step, full)
     assert [run(2), run(2)] == [(12, False), (12, False)]
+
+
+def test_a_fresh_process_runs_cached_code_without_the_compiler(tmp_path):
+    (tmp_path / "kernel.py").write_text("import numpy as np" + SOURCE.format("np.ones(2)[0]"))
+    script = "import sys, kernel; print(kernel.add(1), 'numba.np.linalg' in sys.modules)"
+    command = [sys.executable, "-c", script]
+    runs = [subprocess.check_output(command, cwd=tmp_path, text=True) for _ in range(2)]
+    assert runs == ["2.0 True\n", "2.0 False\n"]
