@@ -50,10 +50,11 @@ class Start(beam.PTransform):
 
     def __init__(self, items: Sequence[Any], width: int) -> None:
         self._padded = [*items, *[None] * max(width - len(items), 1)]
+        self._has_several = len(items) > 1
 
     def expand(self, begin: Any) -> Any:
-        created = begin | beam.Create(self._padded).with_output_types(Any)
-        return created | "Drop placeholders" >> beam.FlatMap(_unless_placeholder)
+        create = beam.Create(self._padded, reshuffle=self._has_several).with_output_types(Any)
+        return begin | create | "Drop placeholders" >> beam.FlatMap(_unless_placeholder)
 
 
 class Distribute(beam.PTransform):
