@@ -45,6 +45,8 @@ class Plan:
     scans: Sequence[Scan]
     gates: Sequence[Gate] = ()
     facts: Mapping[str, Any] = field(default_factory=dict)
+    prepare: Callable[[Any, JobSink, Collection[str]], Any] = lambda begin, sink, finished: begin
+    """Adds steps that stage some of the parts themselves. `build` goes on from their result."""
     build: Callable[[Any, Staging, Collection[str]], Any]
     """Adds the steps that give the batches to a pipeline, passing over the named, finished work."""
     monitor: Monitor | None = None
@@ -175,15 +177,17 @@ def _execute(
     if not finished.keys() >= set(plan.groups):  # Launch nothing that is bound to fail.
         for receipt in reused:
             sink.stop_if_lost(receipt)
+
+    def build(begin: Any) -> Any:
+        done = frozenset(finished)
+        return plan.build(plan.prepare(begin, sink, done), sink.staging, done) | WriteToSink(sink)
+
     input_bytes = sum(source.size for source in job.sources)
     with (
         watching(staging, groups, input_bytes, progress),
         raising_recorded_failure(folder, claim.token),
     ):
-        runner.run(
-            lambda begin: plan.build(begin, sink.staging, frozenset(finished)) | WriteToSink(sink),
-            claim.hand_to,
-        )
+        runner.run(build, claim.hand_to)
     if runner.makes_template:
         return Outcome("submitted", {"job": job.identity, **sink.facts})
     manifest = sink.result()
