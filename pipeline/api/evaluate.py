@@ -5,7 +5,7 @@ from typing import Any
 
 from scorebeam.models.candidates import MaterializedReport
 from scorebeam.models.metrics.totals import Metric
-from scorebeam.pipeline.jobs.evaluate.job import run_evaluation
+from scorebeam.pipeline.api import child
 from scorebeam.pipeline.settings.config import load_settings
 from scorebeam.pipeline.settings.evaluate import EvaluateSettings
 
@@ -22,7 +22,16 @@ def evaluate(
     custom = {
         name: m if isinstance(m, Metric) else Metric(m) for name, m in (metrics or {}).items()
     }
-    evaluation = run_evaluation(load_settings(EvaluateSettings, options), custom)
+    settings = load_settings(EvaluateSettings, options)
+    evaluation = _evaluate(settings, custom) if custom else child.run(_evaluate, settings)
     for part in evaluation, *evaluation["slices"]:
         part["reports"] = [MaterializedReport(**report) for report in part["reports"]]
     return evaluation
+
+
+def _evaluate(
+    settings: EvaluateSettings, custom: Mapping[str, Metric] | None = None
+) -> dict[str, Any]:
+    from scorebeam.pipeline.jobs.evaluate.job import run_evaluation
+
+    return run_evaluation(settings, custom or {})

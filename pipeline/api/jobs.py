@@ -1,14 +1,12 @@
-"""`scorebeam.score` and `scorebeam.rejoin`."""
+"""`scorebeam.score` and `scorebeam.rejoin`. Only the process that runs a job imports it."""
 
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from scorebeam.errors import ScorebeamError
-from scorebeam.pipeline.jobs.rejoin import RejoinJob
-from scorebeam.pipeline.jobs.score import ScoreJob
+from scorebeam.pipeline.api import child
 from scorebeam.pipeline.lifecycle.dates import days_failed, each_day, is_range, run_days
-from scorebeam.pipeline.lifecycle.run import Job, run_job
 from scorebeam.pipeline.settings.config import load_settings
 from scorebeam.pipeline.settings.jobs import JobSettings, RejoinSettings, ScoreSettings
 
@@ -18,15 +16,29 @@ def score(**options: Any) -> dict[str, Any]:
 
     For a range of dates, returns each day's manifest by its date.
     """
-    return _run(ScoreJob, load_settings(ScoreSettings, options))
+    return child.run(_score, load_settings(ScoreSettings, options))
 
 
 def rejoin(**options: Any) -> dict[str, Any]:
     """Joins `predictions` to `input` by `key` into the folder `output`; returns as `score` does."""
-    return _run(RejoinJob, load_settings(RejoinSettings, options))
+    return child.run(_rejoin, load_settings(RejoinSettings, options))
 
 
-def _run(make_job: Callable[..., Job], settings: JobSettings) -> dict[str, Any]:
+def _score(settings: ScoreSettings) -> dict[str, Any]:
+    from scorebeam.pipeline.jobs.score import ScoreJob
+
+    return _run(ScoreJob, settings)
+
+
+def _rejoin(settings: RejoinSettings) -> dict[str, Any]:
+    from scorebeam.pipeline.jobs.rejoin import RejoinJob
+
+    return _run(RejoinJob, settings)
+
+
+def _run(make_job: Callable[..., Any], settings: JobSettings) -> dict[str, Any]:
+    from scorebeam.pipeline.lifecycle.run import run_job
+
     if not is_range(settings):
         return run_job(make_job, each_day(settings)[0]).manifest
     manifests, errors = {}, {}

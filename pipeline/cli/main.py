@@ -55,14 +55,8 @@ def main() -> None:
     if "--verbose" not in sys.argv:
         logging.disable()
         warnings.simplefilter("ignore")
-    # Importing Beam makes a million objects that live for ever; searching them takes a second.
-    gc.set_threshold(200_000, 50, 100)
-    # Arrow's allocator would soon hand back pages that the next batch faults in again.
-    os.environ.setdefault("MIMALLOC_PURGE_DELAY", "10000")
-    # So would glibc, until it has freed a block this large. This one's pages are never touched.
-    bytes(31 * 2**20)
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    startup.owns_process = True
+    startup.tune_process()
     code = run(sys.argv[1:])
     gc.freeze()
     sys.exit(code)

@@ -219,6 +219,13 @@ class Settings(BaseModel):
         shared = self.model_dump(include=names, exclude_defaults=True)
         return shared | ({"per_model": per_model} if per_model else {})
 
+    def paths(self) -> Iterator[Any]:
+        """Every path that was given, and the models that are objects."""
+        for name, option in self.options().items():
+            if option.is_path and (value := getattr(self, name)):
+                paths = value.values() if isinstance(value, dict) else value
+                yield from [paths] if isinstance(paths, str) else paths
+
     def map_paths(self, change: Callable[[str], str], only: Container[str] | None = None) -> Self:
         def changed(value: Any) -> Any:
             if isinstance(value, dict):  # Of models, which may be objects.
