@@ -17,15 +17,24 @@ from benchmarks.measure import best_seconds
 CHECKED_ROWS = 1000
 
 
-def with_scorebeam(path, matrix):
+def as_table(matrix, labelled=()):
+    """With text in place of the codes in the columns `labelled`."""
     import pyarrow as pa
 
+    columns = list(matrix.T.copy())
+    for index in labelled:
+        columns[index] = np.char.mod("label-%d", columns[index])
+    return pa.table(columns, [f"f{index}" for index in range(len(columns))])
+
+
+def with_scorebeam(path, matrix):
     import scorebeam
 
     names = [f"f{index}" for index in range(matrix.shape[1])]
     options = {"features": names} if path.suffix == ".onnx" else {"outputs": ["prediction"]}
     model = scorebeam.load_model(path, threads=1, trust_pickle=True, **options)
-    table = pa.table(list(matrix.T.copy()), [feature.name for feature in model.features])
+    labelled = [index for index, feature in enumerate(model.features) if feature.vocabulary]
+    table = as_table(matrix, labelled).rename_columns([feature.name for feature in model.features])
     return lambda: model.predict(table).columns[-1]
 
 
@@ -45,6 +54,8 @@ def with_catboost(path, matrix):
     import catboost
 
     model, columns = catboost.CatBoostClassifier().load_model(path), np.asfortranarray(matrix)
+    if labelled := model.get_cat_feature_indices():  # A Pool has its labels hashed already.
+        columns = catboost.Pool(as_table(matrix, labelled).to_pandas(), cat_features=labelled)
     return lambda: model.predict_proba(columns, thread_count=1)[:, 1]
 
 

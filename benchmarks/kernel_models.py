@@ -12,6 +12,7 @@ import xgboost
 import ydf
 from sklearn.ensemble import RandomForestRegressor
 
+from benchmarks.engines import as_table
 from benchmarks.measure import WORK
 
 Rows = Callable[[int, int], np.ndarray]
@@ -31,10 +32,19 @@ def numbers(features: int, dtype: type = np.float32, missing: float = 0.02) -> R
     return make
 
 
-def flights(count: int, seed: int) -> np.ndarray:
-    random = np.random.default_rng(seed)
-    codes = [np.floor(size * random.random(count) ** 2) for size in FLIGHT_CATEGORIES]
-    return np.stack([*codes, *random.integers(1440, size=(2, count))], axis=1, dtype=np.float32)
+def categories(sizes: list[int], others: int) -> Rows:
+    """Codes, of which the low ones are the commonest, and then some numbers."""
+
+    def make(count: int, seed: int) -> np.ndarray:
+        random = np.random.default_rng(seed)
+        codes = [np.floor(size * random.random(count) ** 2) for size in sizes]
+        numbers = random.integers(1440, size=(others, count))
+        return np.stack([*codes, *numbers], axis=1, dtype=np.float32)
+
+    return make
+
+
+flights = categories(FLIGHT_CATEGORIES, 2)
 
 
 def _signal(matrix: np.ndarray) -> np.ndarray:
@@ -85,13 +95,14 @@ def lightgbm_model(rows: Rows, rounds: int, leaves: int, categorical: int = 0) -
     return _cached(f"lightgbm-{rounds}-{leaves}-{categorical}.txt", save)
 
 
-def catboost_model(rows: Rows) -> Path:
+def catboost_model(rows: Rows, name: str = "catboost", categorical: int = 0) -> Path:
     def save(path: Path) -> None:
         matrix = rows(30_000, 0)
         model = catboost.CatBoostClassifier(500, depth=6, allow_writing_files=False, verbose=False)
-        model.fit(matrix, _labels(matrix, 2)).save_model(str(path))
+        frame = as_table(matrix, range(categorical)).to_pandas()
+        model.fit(frame, _labels(matrix, 2), [*range(categorical)]).save_model(str(path))
 
-    return _cached("catboost.cbm", save)
+    return _cached(f"{name}.cbm", save)
 
 
 def ydf_model(rows: Rows) -> Path:

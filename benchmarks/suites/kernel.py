@@ -19,6 +19,7 @@ from benchmarks.kernel_models import (
     FLIGHT_CATEGORIES,
     Rows,
     catboost_model,
+    categories,
     flights,
     lightgbm_model,
     numbers,
@@ -61,6 +62,11 @@ def _lightgbm(rounds: int, leaves: int, categorical: int = 0) -> Callable[[Rows]
     return functools.partial(lightgbm_model, rounds=rounds, leaves=leaves, categorical=categorical)
 
 
+def _catboost_with_labels(name: str, sizes: list[int]) -> Case:
+    train = functools.partial(catboost_model, name=f"catboost-{name}", categorical=len(sizes))
+    return Case(train, categories(sizes, others=6))
+
+
 def _onnx(rows: Rows) -> Path:
     return as_onnx(xgboost_model(rows, 500, 6), features=50)
 
@@ -78,6 +84,12 @@ CASES = {
     ),
     "Random forest, 100 full trees": Case(_FOREST, numbers(50, missing=0)),
     "CatBoost, 500 trees of depth 6": Case(catboost_model),
+    "CatBoost, 8 categories of up to 40 labels": _catboost_with_labels(
+        "few-labels", [2, 7, 9, 16, 40, 5, 14, 6]
+    ),
+    "CatBoost, 6 categories of up to 50,000 labels": _catboost_with_labels(
+        "many-labels", [2, 7, 300, 300, 5000, 50_000]
+    ),
     "YDF, 200 trees of depth 6": Case(ydf_model),
     "ONNX, 500 trees of depth 6": Case(_onnx),
     "XGBoost, depth 6, 5 features": Case(_xgboost(500, 6), numbers(5)),

@@ -51,7 +51,7 @@ def compile_predictor(estimator: Any, matrix: StepColumns, work: Compilation) ->
         predictor = _isolation(final, matrix, work)
     elif head := _linear_head(final):
         predictor = _with_head(_linear(final, matrix, work), head)
-    elif (trees := trees_of(final, ModelOptions())) and trees.forest and Engine(trees).kernel:
+    elif (trees := trees_of(final, ModelOptions())) and _reads_numbers_on_kernel(trees):
         columns = tree_columns(final, trees.features, matrix, work)
         predictor = TreePredictor(trees, FoldedForest(trees.forest, columns, work))
     else:
@@ -61,6 +61,10 @@ def compile_predictor(estimator: Any, matrix: StepColumns, work: Compilation) ->
         raise NotCompiled(f"scorebeam does not compile this {type(final).__name__}")
     work.compiled.append(type(final).__name__)
     return predictor
+
+
+def _reads_numbers_on_kernel(trees: ImportedTrees) -> bool:
+    return bool(trees.forest and not trees.probe_labels and Engine(trees).kernel)
 
 
 class TreePredictor:

@@ -57,6 +57,7 @@ class Engine:
         """
         if self.kernel is None:
             return self._from_library(columns, wanted, offsets)
+        columns = self._trees.encode(columns)
         if offsets is None:
             margins = self.kernel.margins(columns)
         else:
@@ -71,7 +72,7 @@ class Engine:
         self, columns: pa.RecordBatch, offsets: Array | None, output: int | None = None
     ) -> Array:
         """Of shape [rows, outputs, columns + 1], for all outputs or one. The bias is last."""
-        if self.kernel is None:
+        if self.kernel is None or self.kernel.forest.lookups:  # A flag has no one feature.
             if "contributions" not in self._library.gives:
                 raise RequestError(
                     f"{self._library.name} scores this model, and gives no SHAP values for it. "
@@ -82,7 +83,7 @@ class Engine:
             return values if output is None else values[:, [output]]
         base = self.kernel.forest.base
         outputs = range(len(base)) if output is None else range(len(base))[output:][:1]
-        values = self._shap_kernel.contributions(columns, outputs)
+        values = self._shap_kernel.contributions(self._trees.encode(columns), outputs)
         if offsets is None or self._library.offset_rule == "adds":
             values[:, :, -1] += base[outputs]
         if offsets is not None:
@@ -184,7 +185,7 @@ class Engine:
             return "not needed: the library scores"
         if not is_due:
             return "not run: the version and every field are known"
-        rows = probe_rows(trees.forest, trees.columns or trees.features)
+        rows = probe_rows(trees.forest, trees.columns or trees.features, trees.probe_labels)
         compared: list[Quantity] = ["predictions"]
         compared += ["margins"] * ("margins" in library.gives)
         compared += ["classes"] * bool(trees.head.choose_class)

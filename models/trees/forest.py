@@ -16,6 +16,7 @@ Array = NDArray[Any]
 
 MAX_FEATURES = 1_000_000
 MAX_OUTPUTS = 10_000
+FLAGS_PER_TABLE = 16
 
 
 class Flips(NamedTuple):
@@ -33,6 +34,19 @@ class Flips(NamedTuple):
         """Flips each code at its node, and with it the values that round down to the code."""
         code = np.asarray(code, np.float64)
         return Flips(np.asarray(node, np.int64), just_below(code), just_below(code + 1))
+
+
+class Lookups(NamedTuple):
+    """Hash tables that give each row some flags. `kernels/lookups.py` makes and reads them."""
+
+    first_term: Array
+    terms: Array
+    first_slot: Array
+    slots: Array
+
+    @property
+    def table_count(self) -> int:
+        return len(self.first_slot) - 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,6 +107,10 @@ class Forest:
 
     Each such column gets a SHAP value of its own, and the feature gets their sum.
     """
+    lookups: Lookups | None = None
+    """A split on the feature `feature_count + n` sends a row right if its flag `n` is set."""
+    adds_base_last: bool = False
+    """The order of a sum decides its last digit."""
 
     @staticmethod
     def of(

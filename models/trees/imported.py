@@ -1,7 +1,7 @@
 """What every tree importer returns."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import pyarrow as pa
@@ -33,6 +33,10 @@ class ImportedTrees:
     """Describes those columns, if they are not the features. One with categories holds codes."""
     owners: Sequence[int] = ()
     """For each column, the position of the feature that gets its contributions, if one should."""
+    encode: Callable[[pa.RecordBatch], pa.RecordBatch] = lambda columns: columns
+    """Turns the columns into numbers for the forest, if the library reads some as text."""
+    probe_labels: Mapping[int, pa.Array] = field(default_factory=dict)
+    """For each such column, the labels to try in the check."""
 
     @property
     def explained_names(self) -> list[str]:

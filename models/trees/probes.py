@@ -1,6 +1,7 @@
 """Rows on which two readings of one forest are most likely to differ."""
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -13,15 +14,25 @@ _MISSING_SHARE = 0.05
 _LARGEST = 1e30  # Some libraries refuse infinities.
 
 
-def probe_rows(forest: Forest, columns: Sequence[Feature]) -> pa.RecordBatch:
-    """Values at, just below and just above the cuts, and missing ones. Always the same rows."""
+def probe_rows(
+    forest: Forest, columns: Sequence[Feature], labels: Mapping[int, pa.Array] | None = None
+) -> pa.RecordBatch:
+    """Values at, just below and just above the cuts, and missing ones. Always the same rows.
+
+    The columns in `labels` hold those instead.
+    """
     random = np.random.default_rng(0)
+    if forest.lookups:  # Flags cannot be set directly, so one further feature stands in for all.
+        feature = forest.feature.clip(max=len(columns))
+        forest = dataclasses.replace(forest, feature=feature, feature_count=len(columns) + 1)
     rows = min(_MOST_ROWS, _MOST_CELLS // forest.feature_count)
     at = forest.cuts_as(np.float32 if forest.rounds_input else np.float64).clip(-_LARGEST, _LARGEST)
     beside = np.stack([just_below(at), at, -just_below(-at)], axis=1)
     matrix = _scattered(forest, beside, rows, random)
     _lead_to_nodes(matrix, forest, beside, random)
-    arrays = [_column(values, column) for values, column in zip(matrix, columns, strict=True)]
+    arrays = [_column(values, column) for values, column in zip(matrix, columns, strict=False)]
+    for index, own in (labels or {}).items():
+        arrays[index] = own.take(random.integers(len(own), size=rows))
     return pa.record_batch(arrays, [column.name for column in columns])
 
 

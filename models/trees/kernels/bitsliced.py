@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from scorebeam.jit import compiled
-from scorebeam.models.trees.forest import Array, Forest
+from scorebeam.models.trees.forest import FLAGS_PER_TABLE, Array, Forest
 from scorebeam.models.trees.kernels.columns import (
     ColumnBuffers,
     aligned,
@@ -25,6 +25,7 @@ from scorebeam.models.trees.kernels.intrinsics import (
     repeated,
     store,
 )
+from scorebeam.models.trees.kernels.lookups import look_up
 from scorebeam.models.trees.kernels.planes import (
     LANES,
     NO_ROWS,
@@ -36,6 +37,7 @@ from scorebeam.models.trees.kernels.planes import (
 
 MAX_LEAVES = 2**16 - 1
 
+_NO_FLAGS = np.empty((0, 0, TILE), np.uint16)
 _SPLIT = np.dtype(
     [("above", "u4"), ("missing", "u4"), ("low", "u2"), ("middle", "u2"), ("high", "u2")],
     align=True,
@@ -62,12 +64,19 @@ class Bitsliced:
     def __init__(self, forest: Forest, precision: type) -> None:
         self._precision = precision
         self._missing = precision(forest.missing)
-        cut_counts = np.diff(forest.first_cut)
-        self._cut_index, plane, missing_plane = index_cuts(
-            np.repeat(forest.feature, cut_counts), forest.cuts_as(precision)
+        self._lookups = forest.lookups
+        feature = np.repeat(forest.feature, np.diff(forest.first_cut))
+        is_cut = feature < forest.feature_count
+        plane, missing_plane = np.full((2, len(feature)), NO_ROWS, np.uint32)
+        self._cut_index, plane[is_cut], missing_plane[is_cut] = index_cuts(
+            feature[is_cut], forest.cuts_as(precision)[is_cut]
         )
-        self._trees = _lay_out(forest, plane, missing_plane, self._cut_index.first_plane[-1])
-        self._plane_count = self._cut_index.first_plane[-1] + np.diff(self._trees.first_set).max()
+        # The planes of the cuts are followed by those of the flags, and then by the spare ones.
+        first_flag = self._cut_index.first_plane[-1]
+        plane[~is_cut] = first_flag + feature[~is_cut] - forest.feature_count
+        spare = first_flag + (FLAGS_PER_TABLE * forest.lookups.table_count if forest.lookups else 0)
+        self._trees = _lay_out(forest, plane, missing_plane, spare)
+        self._plane_count = spare + np.diff(self._trees.first_set).max()
         self._most_leaves = forest.leaf_counts.max()
 
     def run(self, columns: ColumnBuffers, margins: Array, leaves: Array) -> None:
@@ -75,6 +84,7 @@ class Bitsliced:
             self._cut_index,
             self._trees,
             columns.addresses,
+            look_up(self._lookups, columns) if self._lookups else _NO_FLAGS,
             columns.rows,
             self._missing,
             aligned((TILE,), self._precision),
@@ -141,6 +151,7 @@ def _run(
     cut_index: CutIndex,
     trees: _PlaneTrees,
     addresses: Array,
+    flags: Array,
     rows: int,
     missing: float,
     values: Array,
@@ -159,9 +170,17 @@ def _run(
             if index + 1 < len(cut_index.feature):
                 prefetch_column(addresses, cut_index.feature[index + 1], start, count)
             fill_planes(cut_index, index, values, count, ranks, planes)
+        spare_plane = cut_index.first_plane[-1]
+        for table in range(flags.shape[1]):
+            for bit in range(FLAGS_PER_TABLE):
+                store(at, bit, load(flags[start // TILE, table], bit))
+            _transpose(at)
+            for bit in range(FLAGS_PER_TABLE):
+                store(planes, spare_plane + bit, load(at, bit))
+            spare_plane += FLAGS_PER_TABLE
         for tree in range(len(trees.output)):
             first, stop = trees.first_split[tree], trees.first_split[tree + 1]
-            _make_sets(trees, tree, planes, cut_index.first_plane[-1])
+            _make_sets(trees, tree, planes, spare_plane)
             for bit in range(16):
                 store(at, bit, repeated(0))
             if trees.symmetric_depth[tree]:
@@ -226,7 +245,7 @@ def _levels_as_bits(splits: Array, planes: Array, depth: int, at: Array) -> None
 
 @compiled
 def _transpose(at: Array) -> None:
-    """Transposing 16 by 16 bits in every lane turns the planes into one number for each row."""
+    """Transposing 16 by 16 bits in every lane turns planes into a number for each row, or back."""
     _swap_blocks(at, 8, 0x00FF00FF00FF00FF)
     _swap_blocks(at, 4, 0x0F0F0F0F0F0F0F0F)
     _swap_blocks(at, 2, 0x3333333333333333)

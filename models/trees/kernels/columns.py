@@ -99,6 +99,12 @@ def read_column(
 
 
 @compiled
+def int32_values(addresses: Array, column: int, start: int) -> Any:
+    """Points to the values from `start` on, of an int32 column without nulls."""
+    return pointer(addresses[column, 3] + 4 * (addresses[column, 1] + start), np.int32)
+
+
+@compiled
 def prefetch_column(addresses: Array, column: int, start: int, count: int) -> None:
     """The processor cannot follow hundreds of columns at once by itself."""
     size = 8 if addresses[column, 0] == _FLOAT64 else 4

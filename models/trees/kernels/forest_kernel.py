@@ -1,5 +1,7 @@
 """Scores a forest on Arrow columns, with whichever kernel costs less for the batch."""
 
+import math
+
 import numpy as np
 import pyarrow as pa
 
@@ -16,6 +18,8 @@ _NO_LEAVES = np.empty((0, 0), np.int32)
 _SPLIT_PER_TILE, _CUT_PER_TILE, _PLANE_PER_TILE, _STEP_PER_ROW = 1.5, 0.3, 10, 2.5
 _WORTH_SAVING = 200_000
 """Any smaller gain would not repay the compiling of a second kernel."""
+_MOST_LOOKUPS = 2**23
+"""Bounds the memory for flags, at two bytes for each row and table."""
 
 
 class ForestKernel:
@@ -24,6 +28,10 @@ class ForestKernel:
     def __init__(self, forest: Forest, kernel: type[Kernel] | None = None) -> None:
         self.forest = forest
         self._forced = kernel if forest.leaf_counts.max() <= MAX_LEAVES else Descent
+        self._most_rows = math.inf
+        if forest.lookups:
+            self._forced = Bitsliced
+            self._most_rows = max(_MOST_LOOKUPS // forest.lookups.table_count, 2 * TILE)
         self._kernels: dict[tuple[type[Kernel], type], Kernel] = {}
         splits, cuts = len(forest.left) // 2, len(forest.cuts)
         planes = len(np.unique(forest.cuts))
@@ -45,14 +53,20 @@ class ForestKernel:
         forest, rows = self.forest, batch.num_rows
         if batch.num_columns != forest.feature_count:
             raise ValueError(f"{batch.num_columns} columns for {forest.feature_count} features.")
+        if rows > self._most_rows:
+            halves = slice(rows // 2), slice(rows // 2, None)
+            parts = [self._run(batch[half], leaves[half]) for half in halves]
+            return np.concatenate(parts)
         columns = ColumnBuffers(batch)
         tiles = -(-rows // TILE)
         margins = aligned((len(forest.base), tiles * TILE), forest.base.dtype)
-        margins[:] = forest.base[:, None]
+        margins[:] = 0 if forest.adds_base_last else forest.base[:, None]
         precision = np.float32 if forest.rounds_input or columns.all_float32 else np.float64
         descends = rows * self._row_cost + _WORTH_SAVING < tiles * self._tile_cost
         key = self._forced or (Descent if descends else Bitsliced), precision
         if key not in self._kernels:
             self._kernels[key] = key[0](forest, precision)
         self._kernels[key].run(columns, margins, leaves)
+        if forest.adds_base_last:
+            margins += forest.base[:, None]
         return margins[:, :rows].T

@@ -5,7 +5,7 @@ Tested on files from CatBoost 1.0 to 1.2.
 
 import re
 from collections.abc import Collection
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,8 @@ from scorebeam.models.options import ModelOptions
 from scorebeam.models.trees.forest import Array
 from scorebeam.models.trees.heads import TreeHead, largest, positive, sigmoid, softmax
 from scorebeam.models.trees.imported import ImportedTrees, newer_than
+from scorebeam.models.trees.importers.catboost.city_hash import hash_labels
+from scorebeam.models.trees.importers.catboost.file import CbmFile
 from scorebeam.models.trees.importers.catboost.hashes import known_hashes
 from scorebeam.models.trees.importers.catboost.labels import HashedLabels
 from scorebeam.models.trees.importers.catboost.trees import as_forest
@@ -54,15 +56,15 @@ def import_trees(path: Path, options: ModelOptions) -> ImportedTrees:
         # Of CatBoost's classes, only this one applies a regression loss's link by default.
         booster = catboost.CatBoostRegressor().load_model(str(path))
         with parsing():
-            return _import(booster, path, options)
+            return _import(booster, CbmFile(path), options)
     except catboost.CatBoostError as error:
         raise unreadable("CatBoost", error) from None
 
 
-def _import(booster: Any, path: Path, options: ModelOptions) -> ImportedTrees:
+def _import(booster: Any, file: CbmFile, options: ModelOptions) -> ImportedTrees:
     metadata = dict(booster.get_metadata())
     settings = orjson.loads(metadata.get("params") or "{}")
-    features = _features(booster, path, settings.get("cat_feature_params", {}), options)
+    features = _features(booster, file, settings.get("cat_feature_params", {}), options)
     if (rounds := choose_rounds(options, booster.tree_count_)) < booster.tree_count_:
         booster.shrink(rounds)
     loss = str(booster.get_param("loss_function") or "").partition(":")[0]
@@ -72,20 +74,33 @@ def _import(booster: Any, path: Path, options: ModelOptions) -> ImportedTrees:
         unknown += newer_than(_NEWEST_TESTED, saved[1])
         library.oldest = saved[1]
         _ = library.module  # Raises if that is older.
-    forest, unknown_in_trees = as_forest(booster)
-    if forest is not None and len(forest.base) != library.outputs:
-        forest = None  # A class that training never met has no trees, and a margin of -inf.
+    unknown += [f"field {field} of the trees" for field in file.unknown_fields]
+    # A class that training never met has no trees, and a margin of -inf.
+    forest = as_forest(booster, file) if file.outputs == library.outputs else None
     if forest is None and not unknown:  # The head then spares CatBoost a run for each output.
         library.gives = ("margins", "leaves", "contributions")
+    vocabularies = enumerate(feature.vocabulary for feature in features)
+    labels = {i: own.probes() for i, own in vocabularies if isinstance(own, HashedLabels)}
     return ImportedTrees(
         features=features,
         forest=forest,
         head=_head(booster, loss, library.outputs),
         library=library,
         facts={"kind": "CatBoost", "objective": loss, "rounds": rounds},
-        unknown=unknown + unknown_in_trees,
+        unknown=unknown,
         always_check=True,
+        encode=partial(_with_hashes, [*labels]),
+        probe_labels=labels,
     )
+
+
+def _with_hashes(labelled: list[int], batch: pa.RecordBatch) -> pa.RecordBatch:
+    if not labelled:
+        return batch
+    columns = batch.columns
+    for i in labelled:
+        columns[i] = hash_labels(columns[i])
+    return pa.record_batch(columns, batch.schema.names)
 
 
 class _CatBoost(Library):
@@ -128,6 +143,8 @@ class _CatBoost(Library):
         for i in categories + texts:
             if i in texts or not pa.types.is_dictionary(columns[i].type):
                 columns[i] = columns[i].cast(pa.string()).fill_null("")
+            if i in categories:  # CatBoost hashes a dictionary's entries, not its rows.
+                columns[i] = columns[i].dictionary_encode()
         frame = pa.record_batch(columns, self.booster.feature_names_).to_pandas(use_threads=False)
         return self.module.Pool(
             frame, cat_features=categories, text_features=texts, thread_count=self._threads
@@ -135,7 +152,7 @@ class _CatBoost(Library):
 
 
 def _features(
-    booster: Any, path: Path, settings: dict[str, Any], options: ModelOptions
+    booster: Any, file: CbmFile, settings: dict[str, Any], options: ModelOptions
 ) -> list[Feature]:
     names = feature_names(booster.feature_names_, len(booster.feature_names_), "", options)
     if embeddings := [names[i] for i in booster.get_embedding_feature_indices()]:
@@ -147,7 +164,7 @@ def _features(
     for i in booster.get_text_feature_indices():
         features[i] = Feature(names[i], pa.string())
     if categorical := booster.get_cat_feature_indices():
-        hashes = known_hashes(np.memmap(path, mode="r").data, settings)
+        hashes = known_hashes(file, settings)
         for position, i in enumerate(categorical):
             vocabulary = HashedLabels(hashes.get(position))
             features[i] = Feature(names[i], pa.string(), vocabulary=vocabulary)

@@ -1,23 +1,33 @@
 """CatBoost saves only its labels' hashes, so a label is matched by trying its likely spellings."""
 
-import tempfile
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-import orjson
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from scorebeam.models.columns.conversion import MISSING_NUMBERS, Mask, as_mask
-from scorebeam.models.columns.labels import LabelMatch, Outcomes, Vocabulary, unmatched_outcomes
+from scorebeam.models.columns.labels import (
+    LabelCounts,
+    LabelMatch,
+    MatchedLabels,
+    Outcomes,
+    Vocabulary,
+    unmatched_outcomes,
+)
 from scorebeam.models.columns.spelling import likely_spellings, tidy
-from scorebeam.models.trees.importers.catboost.hashes import KnownHashes, counter_keys
+from scorebeam.models.trees.forest import Lookups
+from scorebeam.models.trees.importers.catboost.city_hash import hash_labels, labels_with
+from scorebeam.models.trees.importers.catboost.counters import label_lookup
+from scorebeam.models.trees.importers.catboost.hashes import KnownHashes
+from scorebeam.models.trees.kernels.columns import ColumnBuffers
+from scorebeam.models.trees.kernels.lookups import join_lookups, look_up
 
 # Each spelling tried has one chance in 2**32, for each known label, to match by accident.
 _MOST_LABELS_TO_SEARCH = 2000
 _MOST_REMEMBERED = 4096
+_MOST_PROBED = 500
 
 
 class HashedLabels(Vocabulary):
@@ -35,8 +45,25 @@ class HashedLabels(Vocabulary):
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        """Features travel to workers, some of which never load CatBoost."""
-        return {name: value for name, value in vars(self).items() if name != "_detector"}
+        """Features travel to workers, and the table is several times the size of the hashes."""
+        return {name: value for name, value in vars(self).items() if name != "_table"}
+
+    def probes(self) -> pa.Array:
+        """Labels that CatBoost takes for known ones, and one that it does not know."""
+        step = len(self._hashes) // _MOST_PROBED + 1
+        return labels_with(np.append(self._hashes[::step], 0)).dictionary_encode()
+
+    def match(self, column: pa.Array) -> MatchedLabels:
+        if column.type not in (pa.string(), pa.large_string()):
+            return super().match(column)
+        missed = ~self._knows(column)  # To hash each row is quicker than to find the distinct ones.
+        if not missed.any():
+            return MatchedLabels(column, None, LabelCounts(len(column)))
+        labels, _, counts = super().match(column.filter(missed))
+        if counts.respelled:
+            column = pc.replace_with_mask(column, pa.array(missed), labels.cast(column.type))
+        exact = len(column) - len(labels)
+        return MatchedLabels(column, None, counts._replace(present=exact + counts.present))
 
     def look_up(self, text: pa.Array) -> tuple[pa.Array, Outcomes]:
         memory = self._memory  # Replaced whole, so threads need no lock.
@@ -47,7 +74,7 @@ class HashedLabels(Vocabulary):
             if len(memory) <= _MOST_REMEMBERED:
                 self._memory = memory
         answers = memory.take(pc.index_in(text, memory["text"]))
-        # CatBoost hashes a dictionary's entries, not its rows.
+        # Only a dictionary's entries need be hashed, and not its rows.
         return answers["label"].dictionary_encode(), np.array(answers["outcome"])
 
     def _search(self, text: pa.Array) -> tuple[pa.Array, Outcomes]:
@@ -75,14 +102,9 @@ class HashedLabels(Vocabulary):
         return tried.dictionary.take(pa.array(first, mask=first != last))
 
     def _knows(self, text: pa.Array) -> Mask:
-        import catboost
-
-        known = as_mask(text.is_valid()) & bool(len(self._hashes))
-        if known.any():
-            rows = text.drop_null().to_numpy(zero_copy_only=False)[:, None]
-            pool = catboost.Pool(rows, cat_features=[0], thread_count=1)
-            known[known] = self._detector.predict(pool, thread_count=1) > 0
-        return known
+        hashes = ColumnBuffers(pa.record_batch([hash_labels(text)], ["hash"]))
+        known: Mask = look_up(self._table, hashes).ravel()[: len(text)] > 0
+        return known & as_mask(text.is_valid()) if text.null_count else known
 
     @cached_property
     def _is_boolean(self) -> bool:
@@ -91,33 +113,5 @@ class HashedLabels(Vocabulary):
         return bool(self._knows(words).sum() == len(self._hashes))
 
     @cached_property
-    def _detector(self) -> Any:
-        """CatBoost does not export its hash function. This model of one split gives 1 for the
-        labels in its counter table, and 0 for others."""
-        import catboost
-
-        element = {"cat_feature_index": 0, "combination_element": "cat_feature_value"}
-        identifier = orjson.dumps({"identifier": [element], "type": "Counter"}).decode()
-        counter: dict[str, Any] = {
-            "identifier": identifier,
-            "ctr_type": "Counter",
-            "elements": [element],
-        }
-        counter |= {"prior_numerator": 0, "prior_denomerator": 1, "shift": 0, "scale": 1}
-        entries: list[Any] = [1] * (2 * len(self._hashes))
-        entries[::2] = counter_keys(self._hashes).astype(str).tolist()
-        feature = {"feature_index": 0, "flat_feature_index": 0, "feature_id": ""}
-        model = {
-            "model_info": {},
-            "features_info": {
-                "categorical_features": [feature],
-                "ctrs": [counter | {"borders": [0.25], "target_border_idx": 0}],
-            },
-            "ctr_data": {
-                identifier: {"hash_map": entries, "hash_stride": 2, "counter_denominator": 1}
-            },
-            "oblivious_trees": [{"splits": [{"split_index": 0}], "leaf_values": [0, 1]}],
-        }
-        with tempfile.TemporaryDirectory() as folder:
-            Path(folder, "model.json").write_bytes(orjson.dumps(model))
-            return catboost.CatBoost().load_model(f"{folder}/model.json", format="json")
+    def _table(self) -> Lookups:
+        return join_lookups([label_lookup(self._hashes)])
