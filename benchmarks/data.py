@@ -40,6 +40,12 @@ def tree_model(features: int = 50) -> Path:
     return xgboost_model(numbers(features), 500, 6)
 
 
+def three_tree_models() -> list[Path]:
+    from benchmarks.kernel_models import numbers, xgboost_model
+
+    return [tree_model(), xgboost_model(numbers(50), 300, 8), xgboost_model(numbers(50), 200, 4)]
+
+
 def number_chunks(rows: int, features: int = 50, dtype: type = np.float32) -> Iterator[pa.Table]:
     step = min(CHUNK_ROWS, 25_000_000 // features)
     for start in range(0, rows, step):
@@ -56,7 +62,7 @@ def parquet_rows(rows: int, features: int = 50, dtype: type = np.float32) -> Pat
     return cached(name, lambda path: write(path, number_chunks(rows, features, dtype), "parquet"))
 
 
-def text_keyed_rows(rows: int, compression: str = "snappy") -> Path:
+def text_keyed_rows(rows: int) -> Path:
     """The key is a random UUID as text, which is long and compresses badly."""
 
     def keyed(chunk: pa.Table) -> pa.Table:
@@ -65,10 +71,19 @@ def text_keyed_rows(rows: int, compression: str = "snappy") -> Path:
         uuids = np.insert(rows, [8, 12, 16, 20], "-", axis=1).view("S36").ravel()
         return chunk.set_column(0, "id", pa.array(uuids, pa.string()))
 
-    def save(path: Path) -> None:
-        write(path, map(keyed, number_chunks(rows)), "parquet", compression)
+    chunks = map(keyed, number_chunks(rows))
+    return cached(f"text-keyed-{rows}.parquet", lambda path: write(path, chunks, "parquet"))
 
-    return cached(f"text-keyed-{rows}-{compression}.parquet", save)
+
+def rows_from_polars(rows: int) -> Path:
+    """Polars writes zstd, and chooses its own encodings, pages and row groups."""
+
+    def save(path: Path) -> None:
+        import polars
+
+        polars.scan_parquet(text_keyed_rows(2 * rows)).head(rows).sink_parquet(path)
+
+    return cached(f"polars-{rows}.parquet", save)
 
 
 def rows_as(format: str, rows: int) -> Path:
@@ -113,11 +128,11 @@ def tiny_files(files: int, rows: int) -> Path:
     return cached(f"tiny-{files}-{rows}", save)
 
 
-def write(path: Path, chunks: Iterator[pa.Table], format: str, compression: str = "snappy") -> None:
+def write(path: Path, chunks: Iterator[pa.Table], format: str) -> None:
     """One file, with Arrow's default settings for Parquet and a row group to a chunk."""
     first = next(chunks)
     if format == "parquet":
-        with pq.ParquetWriter(path, first.schema, compression=compression) as writer:
+        with pq.ParquetWriter(path, first.schema) as writer:
             for chunk in chain([first], chunks):
                 writer.write_table(chunk)
     elif format == "avro":

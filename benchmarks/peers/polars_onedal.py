@@ -11,7 +11,7 @@ from benchmarks.peers.polars_xgboost import as_matrix, read, write
 
 def main(model: Path, source: Path, output: Path) -> None:
     rows, converted = read(source), daal4py.mb.convert_model(xgboost.Booster(model_file=model))
-    write(rows, converted.predict_proba(as_matrix(rows.drop("id")))[:, 1], output)
+    write(rows, output, converted.predict_proba(as_matrix(rows.drop("id")))[:, 1])
 
 
 if __name__ == "__main__":

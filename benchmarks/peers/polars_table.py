@@ -15,7 +15,7 @@ def main(model: Path, table: Path, output: Path) -> None:
     else:
         rows = pl.read_delta(str(table))
     scores = xgboost.Booster(model_file=model).inplace_predict(as_matrix(rows.drop("id")))
-    write(rows, scores, output)
+    write(rows, output, scores)
 
 
 if __name__ == "__main__":

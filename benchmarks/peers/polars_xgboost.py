@@ -1,7 +1,7 @@
 """MODEL INPUT OUTPUT: Polars reads and writes, and XGBoost predicts, both on every core.
 
-With `-` for the model it only reads and writes, which is the floor for any scorer. Polars has no
-TFRecord, so TensorFlow reads that, and writes what tfx-bsl serializes.
+Commas separate several models. With `-` for the model it only reads and writes, which is the floor
+for any scorer. Polars has no TFRecord: TensorFlow reads that, and writes what tfx-bsl serializes.
 """
 
 import sys
@@ -19,8 +19,12 @@ def read(source: Path) -> pl.DataFrame:
     return readers.get(source.suffix, pl.read_parquet)(source)
 
 
-def write(rows: pl.DataFrame, scores: np.ndarray, output: Path) -> None:
-    result = rows.select("id", prediction=scores, predicted_class=(scores > 0.5).astype(int))
+def write(rows: pl.DataFrame, output: Path, *by_model: np.ndarray) -> None:
+    columns = {}
+    for suffix, scores in zip(["", *range(2, len(by_model) + 1)], by_model, strict=True):
+        columns[f"prediction{suffix}"] = scores
+        columns[f"predicted_class{suffix}"] = (scores > 0.5).astype(int)
+    result = rows.select("id", **columns)
     kind = output.suffix[1:].replace("jsonl", "ndjson")
     getattr(pl.DataFrame, f"write_{kind}", _write_tfrecord)(result.rechunk(), output)
 
@@ -54,12 +58,13 @@ def _write_tfrecord(result: pl.DataFrame, output: Path) -> None:
 def main(model: str, source: Path, output: Path) -> None:
     rows = read(source)
     if model == "-":
-        scores = rows[:, 1].to_numpy()
+        scores = [rows[:, 1].to_numpy()]
     else:
         import xgboost
 
-        scores = xgboost.Booster(model_file=model).inplace_predict(as_matrix(rows.drop("id")))
-    write(rows, scores, output)
+        matrix = as_matrix(rows.drop("id"))
+        scores = [xgboost.Booster(model_file=m).inplace_predict(matrix) for m in model.split(",")]
+    write(rows, output, *scores)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,17 @@ import numpy as np
 
 from benchmarks import data
 from benchmarks.measure import Comparison, Usage, figure
-from benchmarks.programs import OUTPUT, SIZES, SMALL, by_wall_time, peer, python, score, steady_rate
+from benchmarks.programs import (
+    OUTPUT,
+    SIZES,
+    SMALL,
+    by_wall_time,
+    peer,
+    python,
+    score,
+    scorebeam,
+    steady_rate,
+)
 
 M = 1_000_000
 SCRIPT = "Polars and XGBoost"
@@ -44,6 +54,15 @@ def against_others(case: str) -> Comparison:
     files = data.tree_model(), data.parquet_rows(10 * M)
     peers = {name: peer(program, *files) for name, program in programs.items()}
     return by_wall_time(case, 10 * M, job(10 * M), peers)
+
+
+def several_models(case: str) -> Comparison:
+    models, source = data.three_tree_models(), data.text_keyed_rows(3 * M)
+    named = (part for n, path in enumerate(models) for part in ("--model", f"m{n}={path}"))
+    script = peer("polars_xgboost", ",".join(map(str, models)), source)
+    one_by_one = sum(score(model, source).wall for model in models)
+    ours, note = scorebeam("score", *named, "--input", source), f"; three jobs {one_by_one:.1f} s"
+    return by_wall_time(case, 3 * M, ours, {SCRIPT: script}, note)
 
 
 def against_run_inference(case: str, run: Callable[[int], Usage], rows: int) -> Comparison:
@@ -97,6 +116,9 @@ def _wide(rows: int, features: int) -> Callable:
 
 CASES = {
     "Parquet, 10M rows": _script(10 * M),
+    "Parquet with text keys, 10M rows": _script(10 * M, data.text_keyed_rows),
+    "The same in zstd, written by Polars, 5M rows": _script(5 * M, data.rows_from_polars),
+    "Three models at once, 3M rows": several_models,
     "Parquet, 10M rows, other peers": against_others,
     "Parquet, 1M rows": _script(M),
     "Parquet, 1,000 rows": _script(SMALL),
