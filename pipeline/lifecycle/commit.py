@@ -125,7 +125,8 @@ class JobSink(Sink):
 
     def _facts(self, total: Tally, findings: Findings | None) -> dict[str, Any]:
         found = findings.for_manifest() if findings else {}
-        return {"run": self.claim.token, **figures_of(total, self.started), **found, **self.facts}
+        figures, inputs = figures_of(total, self.started), inputs_of(self.sources)
+        return {"run": self.claim.token, **figures, **found, **self.facts, **inputs}
 
     def _reported(self, error: DataError, total: Tally, findings: Findings | None) -> DataError:
         """A failure is when the report is wanted most, so one is left with the staged work."""
@@ -146,6 +147,11 @@ class JobSink(Sink):
                     f"{name} changed during the run, so nothing was published.\nRun again "
                     f"when it is complete; {setting('require_marker')} waits for a sign of that."
                 )
+
+
+def inputs_of(sources: Sequence[Source]) -> dict[str, Any]:
+    """Kept out of a sink's facts, since it can be long and Beam pickles the sink many times."""
+    return {"inputs": [entry for source in sources for entry in source.describe()]}
 
 
 def figures_of(total: Tally, started: float) -> dict[str, Any]:

@@ -16,7 +16,7 @@ import pyarrow as pa
 from scorebeam import storage
 from scorebeam.errors import ScorebeamError
 from scorebeam.pipeline.lifecycle import gates, startup
-from scorebeam.pipeline.lifecycle.commit import JobSink
+from scorebeam.pipeline.lifecycle.commit import JobSink, inputs_of
 from scorebeam.pipeline.lifecycle.destination import Destination, plan_destination
 from scorebeam.pipeline.lifecycle.failure import failed_run, raising_recorded_failure
 from scorebeam.pipeline.lifecycle.gates import Gate
@@ -135,9 +135,8 @@ def _dry_run(job: Job) -> Outcome:
     if manifest := _earlier_result(job):
         return Outcome("already done", manifest)
     plan = job.plan()
-    return Outcome(
-        "planned", {"job": job.identity, **_facts(job, plan, _destination(job, plan, ""))}
-    )
+    facts = _facts(job, plan, _destination(job, plan, "")) | inputs_of(job.sources)
+    return Outcome("planned", {"job": job.identity, **facts})
 
 
 def _destination(job: Job, plan: Plan, run: str) -> Destination:
@@ -189,7 +188,7 @@ def _execute(
     ):
         runner.run(build, claim.hand_to)
     if runner.makes_template:
-        return Outcome("submitted", {"job": job.identity, **sink.facts})
+        return Outcome("submitted", {"job": job.identity, **sink.facts, **inputs_of(job.sources)})
     manifest = sink.result()
     if manifest is None:
         raise ScorebeamError(f"The runner ended without committing {folder.path}. Run again.")
@@ -211,6 +210,5 @@ def _facts(job: Job, plan: Plan, destination: Destination) -> dict[str, Any]:
         "implied_columns": list(destination.writer.implied),
         **plan.facts,
         "settings": job.settings.model_dump(mode="json", exclude={"beam_options", "dry_run"}),
-        "inputs": [entry for source in job.sources for entry in source.describe()],
         "skipped_inputs": list(job.sources[0].skipped),
     }

@@ -32,6 +32,8 @@ def tune_process() -> None:
     os.environ.setdefault("MIMALLOC_PURGE_DELAY", "10000")
     # So would glibc, until it has freed a block this large. This one's pages are never touched.
     bytes(31 * 2**20)
+    # NumPy's idle BLAS threads would spin for a tenth of a second. This is a power of two cycles.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")
 
 
 def import_libraries(settings: RunnerSettings) -> None:

@@ -20,7 +20,7 @@ from scorebeam.pipeline.jobs.evaluate.choices import choose_evaluator
 from scorebeam.pipeline.jobs.evaluate.comparison import Comparison, pass_gates
 from scorebeam.pipeline.jobs.evaluate.sources import from_models, from_predictions
 from scorebeam.pipeline.lifecycle import startup
-from scorebeam.pipeline.lifecycle.commit import figures_of
+from scorebeam.pipeline.lifecycle.commit import figures_of, inputs_of
 from scorebeam.pipeline.lifecycle.progress import Progress, watching
 from scorebeam.pipeline.quality.report import EVALUATION
 from scorebeam.pipeline.quality.report.pages import evaluation_page
@@ -84,7 +84,7 @@ def _evaluate(
         **result,
         "models": [model for model in models if "sha256" in model],
         "settings": settings.model_dump(mode="json", exclude={"beam_options"}),
-        "inputs": [entry for source in scores.sources for entry in source.describe()],
+        **inputs_of(scores.sources),
     }
     if settings.output:
         _keep(evaluation, OutputFolder(storage.absolute(settings.output)))
