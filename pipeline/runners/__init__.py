@@ -28,7 +28,7 @@ def choose_runner(settings: RunnerSettings) -> Runner:
     check_flags(settings)
     if kind in ("direct", "fnapi"):
         # Beam's own DirectRunner would first try to download Prism.
-        name = "apache_beam.runners.portability.fn_api_runner.FnApiRunner"
+        name = "scorebeam.pipeline.runners.local.SparingFnApiRunner"
         return Runner(name, [f"--direct_num_workers={workers}", *settings.beam_options])
     if kind == "dataflow":
         from scorebeam.pipeline.runners.dataflow.runner import DataflowRunner
