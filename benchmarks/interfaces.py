@@ -1,4 +1,4 @@
-"""INTERFACE MODEL INPUT OUTPUT: the tree job through scorebeam's Python interfaces."""
+"""INTERFACE MODEL INPUT OUTPUT: scoring or evaluating trees through the Python interfaces."""
 
 import sys
 
@@ -15,6 +15,35 @@ def transforms(model, source, output):
     predict = Predict(model, key="id")
     with _pipeline() as pipeline:
         pipeline | ReadBatches(source, needed_by=predict) | predict | WriteBatches(output)
+
+
+def evaluate_function(model, source, output):
+    import scorebeam
+
+    scorebeam.evaluate(model=model, input=source, label="label", output=output)
+
+
+def evaluate_transforms(model, source, output):
+    import apache_beam as beam
+
+    from scorebeam.transforms import Predict, ReadBatches
+    from scorebeam.transforms.evaluate import Evaluate
+    from scorebeam.transforms.evaluation.candidate import Candidate
+    from scorebeam.transforms.evaluation.evaluator import Evaluator
+
+    task, predict = "classification", Predict(model, key="id", forward="label")
+    scores = Candidate(name="model", column="prediction", width=1, task=task, classes=("0", "1"))
+    unused = {"weight": None, "slices": (), "key": (), "custom": {}, "joined": False}
+    evaluator = Evaluator(candidates=(scores,), task=task, label="label", **unused)
+
+    def save(summed):
+        ((totals,),) = summed.totals.values()
+        with open(output, "w") as file:
+            print(totals.metrics({}), file=file)
+
+    with _pipeline() as pipeline:
+        batches = pipeline | ReadBatches(source, needed_by=predict) | predict
+        batches | Evaluate(evaluator) | beam.Map(save)
 
 
 def dicts(model, source, output):

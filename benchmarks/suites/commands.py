@@ -1,4 +1,4 @@
-"""`scorebeam evaluate` and `scorebeam train` on Parquet, from process start to their result."""
+"""Evaluating and training on Parquet, from process start to their result."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -8,9 +8,12 @@ from benchmarks.measure import Comparison
 from benchmarks.programs import OUTPUT, SIZES, by_wall_time, peer, python, scorebeam
 
 
-def evaluate(case: str, rows: int) -> Comparison:
+def evaluate(case: str, rows: int, interface: str = "") -> Comparison:
     model, source = data.tree_model(), data.labelled_rows(rows)
-    ours = scorebeam("evaluate", "--model", model, "--input", source, "--label", "label")
+    if interface:
+        ours = python("-m", "benchmarks.interfaces", interface, model, source, OUTPUT / "ours")
+    else:
+        ours = scorebeam("evaluate", "--model", model, "--input", source, "--label", "label")
     peers = {"Polars, XGBoost and scikit-learn": peer("sklearn_metrics", model, source)}
     return by_wall_time(case, rows, ours, peers)
 
@@ -29,6 +32,13 @@ CASES = {
     f"`{measure.__name__}`, {size} rows": partial(measure, rows=rows)
     for measure in (evaluate, train)
     for size, rows in SIZES.items()
+} | {
+    f"{name}, {size} rows": partial(evaluate, rows=SIZES[size], interface=interface)
+    for name, interface in [
+        ("`scorebeam.evaluate`", "evaluate_function"),
+        ("The `Evaluate` transform", "evaluate_transforms"),
+    ]
+    for size in ("1,000", "1M")
 }
 
 
