@@ -15,7 +15,9 @@ from scorebeam import storage
 from scorebeam.errors import RequestError
 from scorebeam.transforms.accounting.ledger import Ledger, Origin, Tally
 from scorebeam.transforms.accounting.staging import Staging, prove_complete
+from scorebeam.transforms.formats.nesting import empty_batch
 from scorebeam.transforms.graph import AsBatches, Distribute, Gather, names_of, refuse_windows
+from scorebeam.transforms.joining.in_order import OrderedJoin
 from scorebeam.transforms.joining.join import Partition, PartitionJoin
 from scorebeam.transforms.joining.keys import Key
 from scorebeam.transforms.joining.mismatches import check_matches
@@ -23,10 +25,12 @@ from scorebeam.transforms.joining.scratch import delete_at_exit
 from scorebeam.transforms.joining.spill import (
     PARTITION_BYTES,
     Spilled,
+    accepted_rows,
     even_runs,
     most_buckets,
     spill,
 )
+from scorebeam.transforms.sinks.sink import Sink
 
 INPUTS, PREDICTIONS = range(2)
 
@@ -57,13 +61,35 @@ class SpillAndJoin(beam.PTransform):
             | f"Spill {name}" >> beam.Map(_spill, side, plan.key, plan.buckets, plan.staging)
             for side, (name, rows) in enumerate(zip(("inputs", "predictions"), sides, strict=True))
         )
-        return (
-            receipts
-            | Gather()
-            | "Plan partitions" >> beam.FlatMap(_partitions, plan)
-            | Distribute()
-            | "Join" >> beam.FlatMap(_join, plan.key, plan.staging.folder, plan.partition_bytes)
+        return _join_spills(receipts, plan)
+
+
+class JoinInOrder(beam.PTransform):
+    """Stages the input rows that find their predictions in order, and spills the others."""
+
+    def __init__(self, ordered: OrderedJoin, staging: Staging, sink: Sink) -> None:
+        self._arguments = ordered, staging, sink
+
+    def expand(self, inputs: Any) -> Any:
+        return inputs | "Join" >> beam.Map(_join_in_order, *self._arguments)
+
+
+class JoinTheRest(beam.PTransform):
+    """Follows `JoinInOrder`. It spills no more of the predictions than is still needed."""
+
+    def __init__(self, ordered: OrderedJoin, plan: JoinPlan) -> None:
+        self._ordered, self._plan = ordered, plan
+
+    def expand(self, staged: Any) -> Any:
+        ordered, plan = self._ordered, self._plan
+        spilled = (
+            (staged,)
+            | "Wait for the inputs" >> Gather()
+            | "Plan the spill" >> beam.FlatMap(_parts_to_spill, ordered, plan)
+            | "Distribute parts" >> Distribute()
+            | "Spill predictions" >> beam.Map(_spill_part, ordered, plan.staging)
         )
+        return _join_spills((spilled,), plan) | "Columns" >> beam.Map(_with_schema, ordered.schema)
 
 
 class Rejoin(beam.PTransform):
@@ -117,6 +143,41 @@ class Rejoin(beam.PTransform):
         if not storage.is_remote(folder) and (is_here or not chosen):
             delete_at_exit(folder)
         return Staging(folder, resumable=False)
+
+
+def _join_spills(receipts: Any, plan: JoinPlan) -> Any:
+    return (
+        receipts
+        | Gather()
+        | "Plan partitions" >> beam.FlatMap(_partitions, plan)
+        | Distribute()
+        | "Join" >> beam.FlatMap(_join, plan.key, plan.staging.folder, plan.partition_bytes)
+    )
+
+
+def _join_in_order(
+    batch: pa.RecordBatch, ordered: OrderedJoin, staging: Staging, sink: Sink
+) -> None:
+    ordered.join(batch, staging, sink.stage)
+
+
+def _parts_to_spill(_: Any, ordered: OrderedJoin, plan: JoinPlan) -> Iterator[tuple[str, Any]]:
+    inputs, (group,) = plan.groups
+    receipts = prove_complete(inputs, plan.staging.receipts(inputs))
+    for part in ordered.left_to_spill(receipts, plan.staging, group):
+        if (name := part.split.origin.split_name) not in plan.finished:
+            yield name, part
+
+
+def _spill_part(part: Any, ordered: OrderedJoin, staging: Staging) -> None:
+    ordered.spill_part(part, staging)
+
+
+def _with_schema(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
+    """A check of the keys alone gives no rows, and knows no other column of the predictions."""
+    if batch.num_rows:
+        return batch
+    return Ledger.of(batch).attach(accepted_rows(empty_batch(schema), Ledger(), {}))
 
 
 def _spill(batch: pa.RecordBatch, side: int, key: Key, buckets: int, staging: Staging) -> Any:

@@ -1,5 +1,6 @@
 """The rejoining job: read both sides -> spill -> join -> write."""
 
+import posixpath
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -11,14 +12,17 @@ from scorebeam import storage
 from scorebeam.errors import RequestError
 from scorebeam.models.columns.feature import is_number
 from scorebeam.pipeline.jobs.checks import open_input
+from scorebeam.pipeline.lifecycle.commit import JobSink
 from scorebeam.pipeline.lifecycle.run import Job, Plan
 from scorebeam.pipeline.settings.evaluate import EvaluateSettings
 from scorebeam.pipeline.settings.jobs import RejoinSettings
 from scorebeam.transforms.accounting.folder import Manifest, OutputFolder
 from scorebeam.transforms.accounting.ledger import digest
 from scorebeam.transforms.accounting.staging import Staging
+from scorebeam.transforms.formats.base import MAX_BATCH_ROWS
 from scorebeam.transforms.formats.encoding.encoders import choose_encoder
 from scorebeam.transforms.formats.nesting import empty_batch
+from scorebeam.transforms.joining.in_order import OrderedJoin, ScoringOrder, joined_name
 from scorebeam.transforms.joining.keys import key_between, key_columns
 from scorebeam.transforms.joining.mismatches import check_matches, clash
 from scorebeam.transforms.joining.spill import bucket_count
@@ -40,8 +44,8 @@ class RejoinJob(Job):
         self.recipe = [entry["path"] for entry in self._sides.predictions.describe()]
 
     def plan(self) -> Plan:
-        settings = self.settings
-        plan = plan_join(self._sides, settings.key, self.folder.path, self.work_recipe)
+        settings, folder = self.settings, self.folder.path
+        plan = plan_join(self._sides, settings.key, folder, self.work_recipe, in_order=True)
         choose_encoder(settings.format, settings.spreadsheet_safe)(empty_batch(plan.schema))
         return replace(
             plan,
@@ -88,12 +92,18 @@ def open_sides(
     return Sides(rows, predictions, [manifests[path] for path in settings.predictions or ()])
 
 
-def plan_join(sides: Sides, key: Sequence[str], spill_folder: str, recipe: str = "") -> Plan:
-    """Checks that the sides can be joined. The gates and the facts are left to the caller."""
+def plan_join(
+    sides: Sides, key: Sequence[str], spill_folder: str, recipe: str = "", in_order: bool = False
+) -> Plan:
+    """Checks that the sides can be joined. The gates and the facts are left to the caller.
+
+    Only a caller that follows `Plan.prepare` may allow a join `in_order`.
+    """
     split_bytes = sides.rows.options.split_bytes
     rows = scan_source(sides.rows, Needs(key=tuple(key), forward_all=True))
     predictions = _scan_predictions(sides, tuple(key), rows)
     added = [column for column in predictions.carried if column.name not in rows.carried.names]
+    schema = pa.schema([*rows.carried, *added])
     meeting = key_between(tuple(key), rows.carried, predictions.carried)
     for scan in rows, predictions:
         for fragment in scan.samples[:1]:
@@ -102,6 +112,10 @@ def plan_join(sides: Sides, key: Sequence[str], spill_folder: str, recipe: str =
     buckets = bucket_count(
         rows.decoded_bytes + predictions.decoded_bytes, split_bytes, spill_folder
     )
+    if in_order and (order := _scoring_order(sides)):
+        scan = replace(predictions, samples=())
+        ordered = OrderedJoin(key=meeting, buckets=buckets, schema=schema, scan=scan, order=order)
+        return _plan_in_order(sides, rows, ordered, recipe)
     groups = [
         plan_groups(source, scan, digest(recipe, buckets, meeting, side))
         for side, (source, scan) in enumerate(
@@ -121,12 +135,69 @@ def plan_join(sides: Sides, key: Sequence[str], spill_folder: str, recipe: str =
         ) | SpillAndJoin(plan)
 
     return Plan(
-        schema=pa.schema([*rows.carried, *added]),
+        schema=schema,
         scans=[rows, predictions],
         groups=[digest(names)],
         spilled_groups=[*names[0], *names[1]],
         build=build,
     )
+
+
+def _plan_in_order(sides: Sides, rows: Scan, ordered: OrderedJoin, recipe: str) -> Plan:
+    key, buckets, split_bytes = ordered.key, ordered.buckets, rows.options.split_bytes
+    scored = sum(manifest["rows_written"] for manifest in filter(None, sides.manifests))
+    # A batch of narrow inputs may be given wide predictions.
+    fitting = split_bytes * scored // max(ordered.scan.decoded_bytes, 1)
+    recipe = digest(recipe, buckets, key, ordered.schema, ordered.order)
+    groups = plan_groups(sides.rows, rows, recipe, min(max(fitting, 1), MAX_BATCH_ROWS))
+    inputs = [group.name for group in groups]
+    names = [inputs, [digest(inputs)]]
+
+    def prepare(pipeline: Any, sink: JobSink, finished: Collection[str]) -> Any:
+        from scorebeam.transforms.read import ReadScan
+        from scorebeam.transforms.rejoin import JoinInOrder
+
+        done = {name for name in finished if joined_name(name) in finished}
+        return pipeline | ReadScan(rows, groups, done) | JoinInOrder(ordered, sink.staging, sink)
+
+    def build(staged: Any, staging: Staging, finished: Collection[str]) -> Any:
+        from scorebeam.transforms.rejoin import JoinPlan, JoinTheRest
+
+        plan = JoinPlan(key, buckets, staging, digest(names), names, finished, split_bytes)
+        return staged | JoinTheRest(ordered, plan)
+
+    return Plan(
+        schema=ordered.schema,
+        scans=[rows, ordered.scan],
+        groups=[*map(joined_name, inputs), digest(names)],
+        spilled_groups=[*names[0], *names[1]],
+        prepare=prepare,
+        build=build,
+    )
+
+
+def _scoring_order(sides: Sides) -> ScoringOrder | None:
+    """If the manifests show that these very inputs were scored, into parts that fit in memory."""
+    manifests, split_bytes = list(filter(None, sides.manifests)), sides.rows.options.split_bytes
+    inputs = [entry for manifest in manifests for entry in manifest.get("inputs", ())]
+    parts = [part for manifest in manifests for part in manifest["parts"]]
+    found = {posixpath.basename(f.name): f for f in sides.predictions.fragments}
+    if not (
+        len(manifests) == len(sides.manifests)
+        and all(m.get("command") == "score" and "forwarded" in m for m in manifests)
+        and all(m["settings"]["split_bytes"] <= split_bytes for m in manifests)
+        and digest(inputs) == digest(sides.rows.describe())
+        and len(sides.predictions.fragments) == len(parts)
+        and sorted(found) == sorted(part["path"] for part in parts)
+    ):
+        return None
+    files = {fragment.name: position for position, fragment in enumerate(sides.rows.fragments)}
+    starts = sorted(
+        (files[part["source_file"]], part["source_row"], number)
+        for number, part in enumerate(parts)
+        if part.get("source_file") in files
+    )
+    return ScoringOrder([found[part["path"]] for part in parts], files, starts) if starts else None
 
 
 def _scan_predictions(sides: Sides, key: tuple[str, ...], rows: Scan) -> Scan:

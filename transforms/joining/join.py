@@ -22,6 +22,8 @@ from scorebeam.transforms.joining.mismatches import DUPLICATES, clash
 from scorebeam.transforms.joining.scratch import divided
 from scorebeam.transforms.joining.spill import MAX_BUCKETS_ON_DISK, Side, even_runs
 
+USED = "\0used"
+"""A column of spilled predictions: whether an input row has been given this one already."""
 _MAX_LEVEL = 3  # Only keys with one fingerprint, or a single huge row, stay together so long.
 
 
@@ -67,6 +69,8 @@ class PartitionJoin:
         return ledger.attach(batch)
 
     def _join(self, inputs: Side, predictions: Side, level: int) -> Iterator[pa.RecordBatch]:
+        if not (inputs.ranges or predictions.ranges):
+            return
         size = int(predictions.sizes.sum())
         if size <= 2 * self._batch_bytes or level > _MAX_LEVEL:
             yield from self._join_in_memory(inputs, predictions.whole())
@@ -74,7 +78,7 @@ class PartitionJoin:
         buckets = min(size // self._batch_bytes + 1, MAX_BUCKETS_ON_DISK)
         how = self._key, buckets, level, self._scratch_folder
         # No hash can part the predictions of one key, so each batch loses its duplicates first.
-        distinct = (b.filter(self._index(b).firsts) for b in predictions.batches(self._batch_bytes))
+        distinct = map(self._distinct, predictions.batches(self._batch_bytes))
         with (
             divided(inputs.batches(self._batch_bytes), *how) as our_shares,
             divided(distinct, *how) as their_shares,
@@ -84,7 +88,7 @@ class PartitionJoin:
 
     def _join_in_memory(self, side: Side, predictions: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
         index, widths = self._index(predictions), _row_bytes(predictions)
-        unused = index.firsts.copy()
+        unused = index.firsts & ~self._used(predictions, index)
         for inputs in side.batches(self._batch_bytes) if side.ranges else ():
             with self._ledger.tally.timing("join"):
                 wanted = self._keys(inputs, self._predictions)
@@ -104,6 +108,22 @@ class PartitionJoin:
                 yield joined
         self._note("unmatched_predictions", predictions, unused)
 
+    def _distinct(self, predictions: pa.RecordBatch) -> pa.RecordBatch:
+        index = self._index(predictions)
+        if USED in predictions.schema.names:
+            used = pa.array(self._used(predictions, index))
+            predictions = predictions.drop_columns(USED).append_column(USED, used)
+        return predictions.filter(index.firsts)
+
+    def _used(self, predictions: pa.RecordBatch, index: KeyIndex) -> Mask:
+        """A key's first prediction counts as used if any of its duplicates was."""
+        if USED not in predictions.schema.names:
+            return np.zeros(predictions.num_rows, bool)
+        used = as_mask(predictions[USED])
+        duplicates = predictions.filter(used & ~index.firsts)
+        used[index.find(self._keys(duplicates, self._inputs)).to_numpy()] = True
+        return used
+
     def _index(self, predictions: pa.RecordBatch) -> KeyIndex:
         """Also counts the predictions that it passes over."""
         with self._ledger.tally.timing("join"):
@@ -120,7 +140,8 @@ class PartitionJoin:
     def _note(self, kind: str, batch: pa.RecordBatch, rows: Mask) -> None:
         if count := int(np.count_nonzero(rows)):
             # A null key says nothing about its row, so the row's first columns are shown instead.
-            shown = batch.schema.names[:3] if kind.startswith("null") else list(self._key)
+            names = [name for name in batch.schema.names if name != USED]
+            shown = names[:3] if kind.startswith("null") else list(self._key)
             values = key_values(batch, shown, np.flatnonzero(rows)[:MAX_EXAMPLES])
             examples = [json.dumps(value, ensure_ascii=False)[:80] for value in values]
             self._ledger.tally.add(Tally(counts=Counter({kind: count}), examples={kind: examples}))
@@ -145,6 +166,8 @@ def _side_by_side(
     inputs: pa.RecordBatch, predictions: pa.RecordBatch, matches: pa.Array, key: Key
 ) -> pa.RecordBatch:
     for name, column in zip(predictions.schema.names, predictions.columns, strict=True):
+        if name == USED:
+            continue
         if name not in inputs.schema.names:
             inputs = inputs.append_column(name, column.take(matches))
         elif name not in key:

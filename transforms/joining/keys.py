@@ -17,6 +17,8 @@ from scorebeam.transforms.formats.buffers import Bytes, Positions, as_int, hash_
 
 Key = Mapping[str, pa.DataType | None]
 """Each key column's name and, where the two sides spell it differently, the type they meet in."""
+Rank = tuple[int, str]
+"""Orders keys: an integer by its value, and a spelling by its length and then its bytes, in hex."""
 
 _MINUS, _ZERO = b"-0"
 _EXACT_FLOATS = {pa.float16(): 2**11, pa.float32(): 2**24, pa.float64(): 2**53}
@@ -39,6 +41,20 @@ def comparable(columns: list[pa.Array], other_side: list[pa.Array]) -> pa.Array:
     if len(columns) == 1 and columns[0].type == other_side[0].type:
         return columns[0]
     return _as_one(columns)
+
+
+def rising_range(keys: pa.Array) -> tuple[Rank, Rank] | None:
+    """The first and the last of these comparable keys, if each ranks above the one before."""
+    if keys.null_count or not len(keys):
+        return None
+    rises, ends = pc.less(keys[:-1], keys[1:]), [keys[0].as_py(), keys[-1].as_py()]
+    if keys.type == pa.int64():
+        first, last = ((end, "") for end in ends)
+    else:  # By length first, so that "row-10" follows "row-9".
+        growth = np.diff(pc.binary_length(keys).to_numpy())
+        rises = pc.if_else(growth == 0, rises, growth > 0)
+        first, last = ((len(end), end.hex()) for end in ends)
+    return None if rises.false_count else (first, last)
 
 
 def sort_into_buckets(

@@ -63,11 +63,7 @@ class Side(NamedTuple):
 
     @property
     def sizes(self) -> Positions:
-        """Of the ranges. Narrow rows count for more, since each also takes room in an index."""
-        types = self.schema.types
-        bits = sum(t.bit_width if pa.types.is_primitive(t) else 64 for t in types)
-        sizes = np.array([spilled.size for spilled in self.ranges], np.int64)
-        return sizes * max(bits, _LEAST_ROW_BITS) // max(bits, 1)
+        return _weighed(np.array([spilled.size for spilled in self.ranges], np.int64), self.schema)
 
     @property
     def empty(self) -> pa.RecordBatch:
@@ -96,24 +92,42 @@ def bucket_count(decoded_bytes: int, partition_bytes: int, folder: str) -> int:
 
 def spill(batch: pa.RecordBatch, key: Key, buckets: int, staging: Staging) -> Receipt:
     ledger = Ledger.of(batch)
+    return stage_buckets(accepted_rows(batch, ledger, key), ledger, key, buckets, staging)
+
+
+def accepted_rows(batch: pa.RecordBatch, ledger: Ledger, key: Key) -> pa.RecordBatch:
+    """In plain types, and without the bad rows, which become the ledger's rejects."""
+    plain = [c.dictionary_decode() if pa.types.is_dictionary(c.type) else c for c in batch.columns]
+    batch = pa.record_batch(list(map(without_views, plain)), batch.schema.names)
+    if not ledger.bad_rows:
+        return batch
+    good = good_rows(batch.num_rows, (row.position for row in ledger.bad_rows))
+    ledger.reject(ledger.explain(ledger.bad_rows, batch, list(key)))
+    return batch.filter(good)
+
+
+def stage_buckets(
+    rows: pa.RecordBatch,
+    ledger: Ledger,
+    key: Key,
+    buckets: int,
+    staging: Staging,
+    note: bytes = b"",
+) -> Receipt:
+    """The note follows the last bucket in the file."""
     with ledger.tally.timing("spill"):
-        plain = [
-            c.dictionary_decode() if pa.types.is_dictionary(c.type) else c for c in batch.columns
-        ]
-        batch = pa.record_batch(list(map(without_views, plain)), batch.schema.names)
-        if ledger.bad_rows:
-            good = good_rows(batch.num_rows, (row.position for row in ledger.bad_rows))
-            ledger.reject(ledger.explain(ledger.bad_rows, batch, list(key)))
-            batch = batch.filter(good)
-        messages = encode_buckets(batch, key, buckets)
-    offsets = [0, *accumulate(map(len, messages))]
-    return staging.stage(messages, ledger, offsets, pack(batch.schema.serialize().to_pybytes()))
+        messages = encode_buckets(rows, key, buckets)
+    offsets, schema = [0, *accumulate(map(len, messages))], rows.schema.serialize().to_pybytes()
+    return staging.stage([*messages, note], ledger, offsets, pack(schema))
 
 
 def encode_buckets(
     batch: pa.RecordBatch, key: Key, buckets: int, level: int = 0
 ) -> list[bytes | pa.Buffer]:
-    order, starts = sort_into_buckets(key_columns(batch, key), buckets, level)
+    columns = key_columns(batch, key)
+    if not batch.num_rows:
+        return [b""] * buckets
+    order, starts = sort_into_buckets(columns, buckets, level)
     ordered = pc.take(batch, order, boundscheck=False)
     return [ordered[a:b].serialize() if a < b else b"" for a, b in pairwise(starts.tolist())]
 
@@ -134,7 +148,8 @@ class Spilled:
             raise RequestError(f"The batches to join differ in a column's type: {error}") from None
 
     def bucket_bytes(self, buckets: int) -> Positions:
-        return sum((np.diff(offsets) for _, _, offsets in self._files), np.zeros(buckets, np.int64))
+        sizes = (np.diff(offsets) for _, _, offsets in self._files)
+        return _weighed(sum(sizes, np.zeros(buckets, np.int64)), self.schema)
 
     def side(self, first: int, stop: int) -> Side:
         ranges = [
@@ -152,6 +167,12 @@ def even_runs(sizes: Positions, about: int) -> list[tuple[int, int]]:
         return [(0, len(sizes))]
     run_of = (np.cumsum(sizes) - sizes) // -(-total // round(total / about))
     return list(pairwise([0, *(np.flatnonzero(np.diff(run_of)) + 1).tolist(), len(sizes)]))
+
+
+def _weighed(sizes: Positions, schema: pa.Schema) -> Positions:
+    """Narrow rows count for more, since each also takes room in an index."""
+    bits = sum(t.bit_width if pa.types.is_primitive(t) else 64 for t in schema.types)
+    return sizes * max(bits, _LEAST_ROW_BITS) // max(bits, 1)
 
 
 def _widened(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
