@@ -3,7 +3,8 @@
 Tested on models from YDF 0.5 to 0.17. They record no version.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,39 +18,56 @@ from scorebeam.models.options import ModelOptions
 from scorebeam.models.trees import heads
 from scorebeam.models.trees.forest import Array
 from scorebeam.models.trees.imported import ImportedTrees
+from scorebeam.models.trees.importers.ydf import sums
+from scorebeam.models.trees.importers.ydf.deferred import DeferredKernel, rows_to_repay
 from scorebeam.models.trees.importers.ydf.inputs import YdfInput, inputs_of
-from scorebeam.models.trees.importers.ydf.trees import as_forest
+from scorebeam.models.trees.importers.ydf.nodes import FORMATS
+from scorebeam.models.trees.importers.ydf.trees import as_forest, has_plain_features
 from scorebeam.models.trees.library import Library, Quantity
 from scorebeam.models.trees.tree_model import TreeModel
-
-_LINKS = {
-    "BINOMIAL_LOG_LIKELIHOOD": heads.sigmoid,
-    "BINARY_FOCAL_LOSS": heads.sigmoid,
-    "MULTINOMIAL_LOG_LIKELIHOOD": heads.softmax,
-    "POISSON": np.exp,
-    "SQUARED_ERROR": heads.identity,
-    "MEAN_AVERAGE_ERROR": heads.identity,
-    "LAMBDA_MART_NDCG": heads.identity,
-    "LAMBDA_MART_NDCG5": heads.identity,
-    "XE_NDCG_MART": heads.identity,
-}
 
 
 def load(path: Path, options: ModelOptions) -> Model:
     ydf = import_extra("ydf", "ydf", "A YDF model")
     try:
-        return TreeModel(_import(ydf.load_model(str(path), verbose=False), path, options), options)
+        return _open(ydf.load_model(str(path), verbose=False), path, options)
     except RequestError:
         raise
     except (ValueError, RuntimeError, OSError) as error:
         raise unreadable("YDF", error) from None
 
 
-def _import(model: Any, folder: Path, options: ModelOptions) -> ImportedTrees:
+def _open(model: Any, folder: Path, options: ModelOptions) -> Model:
     inputs = inputs_of(model)
+    library = _Ydf(model, inputs, threads=1 if options.threads else usable_cores())
+    trees = _for_library(model, inputs, library)
+    prefix = next(folder.glob("*data_spec.pb")).name.removesuffix("data_spec.pb")
+
+    def read(name: str) -> bytes:
+        return (folder / f"{prefix}{name}").read_bytes()
+
+    header, leaf_sum = _own_header(model, read, library.is_slow)
+    is_plain = has_plain_features(model, trees.columns)
+    if not (is_plain and leaf_sum and header.node_format in FORMATS):
+        return TreeModel(trees, options)
+    count = header.num_node_shards
+    shards = [read(f"nodes-{shard:05}-of-{count:05}") for shard in range(count)]
+
+    def on_kernel() -> Model:
+        forest = as_forest(model, shards, trees.columns, leaf_sum)
+        head = replace(trees.head, link=leaf_sum.link)
+        return TreeModel(replace(trees, forest=forest, head=head), options)
+
+    only_predicts = {*options.outputs} <= {"prediction", "predicted_class"} and not options.reasons
+    if model.name() == "RANDOM_FOREST" and only_predicts and not options.verify:
+        rows = rows_to_repay(sum(map(len, shards)), header.num_trees)
+        return DeferredKernel(TreeModel(trees, options), on_kernel, rows)
+    return on_kernel()
+
+
+def _for_library(model: Any, inputs: Sequence[YdfInput], library: Library) -> ImportedTrees:
     columns = [column for input_ in inputs for column in input_.columns]
-    link = _link(model, folder)
-    head = heads.TreeHead(link or heads.identity)
+    head = heads.TreeHead()
     if model.task().name == "CLASSIFICATION":
         head = heads.TreeHead(head.link, _likeliest, pa.array(model.label_classes(), pa.string()))
 
@@ -59,9 +77,9 @@ def _import(model: Any, folder: Path, options: ModelOptions) -> ImportedTrees:
 
     return ImportedTrees(
         features=[input_.feature for input_ in inputs],
-        forest=as_forest(model, columns) if link else None,
+        forest=None,
         head=head,
-        library=_Ydf(model, inputs, threads=1 if options.threads else usable_cores()),
+        library=library,
         facts={"kind": "YDF", "learner": model.name(), "task": model.task().name},
         always_check=True,
         prepare=prepare,
@@ -69,32 +87,32 @@ def _import(model: Any, folder: Path, options: ModelOptions) -> ImportedTrees:
     )
 
 
-def _link(model: Any, folder: Path) -> Any:
-    """None unless the predictions are a known function of the sum of the trees."""
+def _own_header(
+    model: Any, read: Callable[[str], bytes], is_slow: bool
+) -> tuple[Any, sums.LeafSum | None]:
+    """The learner's header, and its sum if the predictions are a known function of that."""
     from yggdrasil_decision_forests.model.abstract_model_pb2 import AbstractModel
     from yggdrasil_decision_forests.model.gradient_boosted_trees import gradient_boosted_trees_pb2
+    from yggdrasil_decision_forests.model.random_forest import random_forest_pb2
 
-    header = _read_header(AbstractModel, folder, "header.pb")
+    common = AbstractModel.FromString(read("header.pb"))
     # YDF skips what it does not know, as versions before calibration would skip that.
     newest = max(AbstractModel.DESCRIPTOR.fields_by_number)
-    if any(field.field_number > newest for field in UnknownFieldSet(header)):
+    if any(field.field_number > newest for field in UnknownFieldSet(common)):
         raise RequestError(
             "the model is from a later version of YDF than the one installed, which would ignore "
             "a part of it.\nUpgrade it: pip install --upgrade ydf"
         )
-    # Reading a random forest's deep trees would take longer than scoring them.
-    if model.name() != "GRADIENT_BOOSTED_TREES" or getattr(header, "postprocessors", None):
-        return None
-    boosting = _read_header(
-        gradient_boosted_trees_pb2.Header, folder, "gradient_boosted_trees_header.pb"
-    )
-    loss = gradient_boosted_trees_pb2.Loss.Name(boosting.loss)
-    return None if boosting.output_logits else _LINKS.get(loss)
-
-
-def _read_header(message: Any, folder: Path, name: str) -> Any:
-    prefix = next(folder.glob("*data_spec.pb")).name.removesuffix("data_spec.pb")
-    return message.FromString((folder / f"{prefix}{name}").read_bytes())
+    if getattr(common, "postprocessors", None):
+        return None, None
+    if model.name() == "GRADIENT_BOOSTED_TREES":
+        saved = read("gradient_boosted_trees_header.pb")
+        header = gradient_boosted_trees_pb2.Header.FromString(saved)
+        return header, sums.of_boosting(header)
+    if model.name() == "RANDOM_FOREST" and not is_slow:  # The slow engine breaks ties otherwise.
+        header = random_forest_pb2.Header.FromString(read("random_forest_header.pb"))
+        return header, sums.of_random_forest(header, model)
+    return None, None
 
 
 def _likeliest(_: Array, predictions: Array) -> Array:
@@ -110,11 +128,11 @@ class _Ydf(Library):
     def __init__(self, model: Any, inputs: Sequence[YdfInput], threads: int) -> None:
         super().__init__(model)
         self._inputs, self._threads = inputs, threads
-        self._is_slow = not model.list_compatible_engines()  # As with splits on missingness.
+        self.is_slow = not model.list_compatible_engines()  # As with splits on missingness.
 
     def predict(self, booster: Any, matrix: Any, quantity: Quantity) -> Any:
         if quantity == "predictions":
-            return booster.predict(matrix, use_slow_engine=self._is_slow, num_threads=self._threads)
+            return booster.predict(matrix, use_slow_engine=self.is_slow, num_threads=self._threads)
         by_name, bias = booster.predict_shap(matrix, num_threads=self._threads)
         values = [by_name[column.name] for i in self._inputs for column in i.columns]
         return np.stack([*values, np.broadcast_to(bias, values[0].shape)], axis=-1)
