@@ -15,6 +15,7 @@ from scorebeam.models.columns.conversion import Mask
 from scorebeam.transforms.formats.base import MAX_RECORD_BYTES, DecodedRows, FileRange, Reader
 from scorebeam.transforms.formats.buffers import NO_BYTES, Bytes, Positions, frozen, joined, slices
 from scorebeam.transforms.formats.damage import Damage
+from scorebeam.transforms.formats.inflating import InflatingStream
 from scorebeam.wording import setting
 
 HEAD_BYTES = 2**20
@@ -91,7 +92,12 @@ class RecordReader(Reader):
             file_range,
             min(file_range.stop - file_range.start, 2 * size) if file_range.stop else size,
         )
-        return _ahead(blocks) if self.file.compression and self.file.size > HEAD_BYTES else blocks
+        return _ahead(blocks) if self.needs_threads else blocks
+
+    @property
+    def needs_threads(self) -> bool:
+        """A large compressed file cannot be split, so only threads can give it more cores."""
+        return bool(self.file.compression) and self.file.size > HEAD_BYTES
 
     def head(self, size: int = HEAD_BYTES) -> Bytes:
         with self._open() as stream:
@@ -156,10 +162,14 @@ class RecordReader(Reader):
 
     def _open(self) -> pa.NativeFile:
         stream = storage.open_file(self.file.path)
-        if self.file.compression:
+        if self.file.compression == "gzip":
+            stream = InflatingStream(stream)
+        elif self.file.compression:
             stream = pa.CompressedInputStream(stream, self.file.compression)
         if self._is_transcoded():
-            stream = pa.transcoding_input_stream(stream, self.options.encoding, "utf-8")
+            stream = pa.transcoding_input_stream(
+                pa.input_stream(stream, None), self.options.encoding, "utf-8"
+            )
         return stream
 
     def _read(self, stream: pa.NativeFile, size: int, after: Bytes = NO_BYTES) -> Bytes:
@@ -174,7 +184,7 @@ class RecordReader(Reader):
 
 
 def _ahead(blocks: Iterator[tuple[int, RecordBlock]]) -> Iterator[tuple[int, RecordBlock]]:
-    """A compressed file cannot be split, but a second core can unpack its next block."""
+    """Unpacks the next block while this one is in use."""
     with ThreadPoolExecutor(1) as pool:
         coming = pool.submit(next, blocks, None)
         while found := coming.result():

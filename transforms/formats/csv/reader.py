@@ -96,7 +96,7 @@ class CsvReader(CsvFile):
             return arrow_csv.read_csv(
                 pa.BufferReader(block.text()),
                 arrow_csv.ReadOptions(
-                    use_threads=False,
+                    use_threads=self.needs_threads,
                     block_size=max(_PARSE_BYTES, 2 * int((block.stops - block.starts).max())),
                     column_names=[*self._names, *self._trailing],
                 ),
