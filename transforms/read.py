@@ -15,6 +15,7 @@ from scorebeam.transforms.inference.elements import rows_that_fit
 from scorebeam.transforms.sources import open_source
 from scorebeam.transforms.sources.derived import scan_source
 from scorebeam.transforms.sources.options import parse_options
+from scorebeam.transforms.sources.packed import PackedList
 from scorebeam.transforms.sources.source import Needs, Scan
 from scorebeam.transforms.sources.splits import FragmentGroup, plan_groups, plan_splits, read_split
 
@@ -36,7 +37,7 @@ class ReadScan(beam.PTransform):
         bad_rows: _BadRows = "keep",
     ) -> None:
         self._scan, self._finished, self._bad_rows = scan, finished, bad_rows
-        self._groups = [group for group in groups if group.name not in finished]
+        self._groups = [_packed(group) for group in groups if group.name not in finished]
 
     def expand(self, begin: Any) -> Any:
         scan = replace(self._scan, samples=())  # There may be one for every file.
@@ -85,6 +86,11 @@ class ReadBatches(ReadScan):
         marks = needed_by and needed_by.expect_unreadable_rows()
         groups = plan_groups(source, scan, batch_rows=batch_rows)
         super().__init__(scan, groups, bad_rows="mark" if marks else "refuse")
+
+
+def _packed(group: FragmentGroup) -> FragmentGroup:
+    is_long = len(group.fragments) > 1
+    return group._replace(fragments=PackedList(group.fragments)) if is_long else group
 
 
 def _plan(group: Any, scan: Scan, finished: Collection[str]) -> Iterator[tuple[str, Any]]:

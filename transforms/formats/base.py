@@ -22,6 +22,8 @@ SOURCE_COLUMNS = pa.schema({"source_file": pa.string(), "source_row": pa.int64()
 MAX_RECORD_BYTES = 64 * 2**20
 MAX_NESTING = 32
 MAX_BATCH_ROWS = 262_144
+SMALL_FILE_BYTES = 2**18
+"""A file of up to this size is fetched whole."""
 _PROBED_BYTES = 2**14
 
 

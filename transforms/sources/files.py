@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Any
 
 import pyarrow as pa
@@ -11,6 +12,7 @@ from scorebeam.errors import RequestError
 from scorebeam.transforms.accounting.partitions import partition_columns
 from scorebeam.transforms.formats import open_reader, reader_class
 from scorebeam.transforms.formats.base import (
+    SMALL_FILE_BYTES,
     SOURCE_COLUMNS,
     DecodedRows,
     FileRange,
@@ -28,8 +30,10 @@ from scorebeam.transforms.sources.columns import (
 )
 from scorebeam.transforms.sources.inputs import find_inputs
 from scorebeam.transforms.sources.listing import folder_of
+from scorebeam.transforms.sources.packed import PackedList
 from scorebeam.transforms.sources.source import (
     Fragment,
+    JoinedRows,
     Needs,
     Scan,
     Source,
@@ -37,6 +41,8 @@ from scorebeam.transforms.sources.source import (
     refuse_version,
 )
 
+FEWEST_TO_SPLICE = 200
+"""For fewer files, loading the kernel would cost more than it saves."""
 _SAMPLED_FILES = 16
 _WHOLLY_SAMPLED_BYTES = 2**20
 
@@ -68,10 +74,27 @@ class FileScan(Scan):
     without_schema: Projection
     sampled_names: frozenset[str]
     """The columns seen in the files that carry no schema."""
+    splices: bool = False
+    """Whether the input is mostly tiny Parquet files that can be read as one."""
 
     def read(self, fragment: Fragment) -> Iterator[DecodedRows]:
         with reading(fragment.name):
             yield from self._reader(fragment).read(fragment.address)
+
+    def join(
+        self, fragments: Sequence[Fragment], most_rows: int
+    ) -> Iterator[Fragment | JoinedRows]:
+        for is_tiny, group in groupby(fragments, lambda f: self.splices and _is_tiny_parquet(f)):
+            run, start = list(group), 0
+            if not is_tiny or len(run) == 1:
+                yield from run
+                continue
+            from scorebeam.transforms.formats.parquet.splicing import read_spliced
+
+            for found in read_spliced(list(map(self._reader, run)), most_rows):
+                stop = start + (len(found[0]) if found else 1)
+                yield JoinedRows(run[start:stop], *found) if found else run[start]
+                start = stop
 
     def split(self, fragment: Fragment) -> list[Fragment]:
         with reading(fragment.name):
@@ -104,7 +127,7 @@ def open_files(request: SourceRequest) -> Source:
     check_folders(request)
     files, skipped = find_inputs(paths, options, exclude=output, marker=marker)
     refuse_version(paths[0], options)
-    fragments = [file_fragment(file, partition_columns(file.path)) for file in files]
+    fragments = PackedList([file_fragment(file, partition_columns(file.path)) for file in files])
     return FileSource(name=paths[0], options=options, fragments=fragments, skipped=skipped)
 
 
@@ -142,7 +165,11 @@ def scan_files(fragments: Sequence[Fragment], needs: Needs, options: ReadOptions
     decoded_bytes = _decoded_bytes(readers)
     schemaless = [path for path, reader in readers.items() if not reader.has_schema]
     sampled = schemaless[:: max(len(schemaless) // _SAMPLED_FILES, 1)]
-    paths = [*(path for path, reader in readers.items() if reader.has_schema), *sampled]
+    repeats = _repeats(fragments)
+    paths = [
+        *(p for p, reader in readers.items() if reader.has_schema and p not in repeats),
+        *sampled,
+    ]
     by_schema: dict[pa.Schema, str] = {}
     for path, schema in zip(paths, storage.each(lambda p: _schema(readers[p]), paths), strict=True):
         by_schema.setdefault(schema, path)
@@ -176,7 +203,22 @@ def scan_files(fragments: Sequence[Fragment], needs: Needs, options: ReadOptions
         refuses_new_columns=needs.forward_all,
         without_schema=replace(loose, carried=types),
         sampled_names=frozenset(seen),
+        splices=2 * len(repeats) > len(files),
     )
+
+
+def _is_tiny_parquet(fragment: Fragment) -> bool:
+    return fragment.format == "parquet" and fragment.address.file.size <= SMALL_FILE_BYTES
+
+
+def _repeats(fragments: Sequence[Fragment]) -> set[str]:
+    """Files whose footers show that they have an earlier file's columns."""
+    tiny = [fragment.address.file for fragment in fragments if _is_tiny_parquet(fragment)]
+    if len(tiny) < FEWEST_TO_SPLICE:
+        return set()
+    from scorebeam.transforms.formats.parquet.splicing import repeating
+
+    return {file.path for file in repeating(tiny)}
 
 
 def _schema(reader: Reader) -> pa.Schema:

@@ -73,6 +73,14 @@ class Fragment(NamedTuple):
     """Columns with one value for all the rows, such as a partition's. None is missing text."""
 
 
+class JoinedRows(NamedTuple):
+    """All the rows of several fragments, none of them bad."""
+
+    fragments: Sequence[Fragment]
+    row_counts: Sequence[int]
+    table: pa.Table
+
+
 @dataclass(frozen=True, kw_only=True)
 class Scan(ABC):
     """A source that has been checked against a job's needs. Every worker gets a copy."""
@@ -97,6 +105,12 @@ class Scan(ABC):
     @abstractmethod
     def read(self, fragment: Fragment) -> Iterator[DecodedRows]:
         """The same rows in the same order on every call, with the projection's columns."""
+
+    def join(
+        self, fragments: Sequence[Fragment], most_rows: int
+    ) -> Iterator[Fragment | JoinedRows]:
+        """The fragments in order, with their rows in place of any that are best read at once."""
+        return iter(fragments)
 
     def split(self, fragment: Fragment) -> list[Fragment]:
         """Cuts it into fragments of about `options.split_bytes`, if it can. Runs on a worker."""

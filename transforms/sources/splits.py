@@ -1,7 +1,7 @@
 """Cuts a source into splits of even size, and reads a split into batches. No Beam here."""
 
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 from typing import Any, NamedTuple
@@ -31,12 +31,14 @@ _SAMPLE_BYTES = 2**18
 _SAMPLE_ROWS = 200
 _MAX_BAD_ROWS = 2**15
 
+_Placed = tuple[DecodedRows, list[RowRange]]
+
 
 class FragmentGroup(NamedTuple):
     """One large fragment, or several small ones. The name changes whenever its rows could."""
 
     name: str
-    fragments: tuple[Fragment, ...]
+    fragments: Sequence[Fragment]
     batch_rows: int
 
 
@@ -44,7 +46,7 @@ class Split(NamedTuple):
     """What one worker reads in one go."""
 
     origin: Origin
-    fragments: tuple[Fragment, ...]
+    fragments: Sequence[Fragment]
     batch_rows: int = MAX_BATCH_ROWS
 
     @property
@@ -87,8 +89,7 @@ def plan_splits(scan: Scan, group: FragmentGroup) -> list[Split]:
 def read_split(scan: Scan, split: Split) -> Iterator[pa.RecordBatch]:
     """At least one batch, and the last one says that it is, which proves the split complete."""
     origin, pending = split.origin._replace(is_last=False), _Pending(scan)
-    stored = scan.stored
-    reading = (found for f in split.fragments for found in _read(stored, f, split.batch_rows))
+    reading = _read_all(scan.stored, split.fragments, split.batch_rows)
     while True:
         with pending.ledger.tally.timing("read"):
             found = next(reading, None)
@@ -106,9 +107,9 @@ def read_sample(scan: Scan, fragment: Fragment, rows: int = _SAMPLE_ROWS) -> pa.
     """The first rows of a fragment, as the run will read them."""
     small = replace(scan, options=replace(scan.options, split_bytes=_SAMPLE_BYTES))
     pending = _Pending(scan)
-    for decoded, place in _read(small.stored, fragment, rows):
-        if place.rows:
-            pending.add(decoded, place)
+    for decoded, places in _read(small.stored, fragment, rows):
+        if decoded.table.num_rows:
+            pending.add(decoded, places)
             break
     return pending.finish(Origin("sample"))
 
@@ -146,17 +147,17 @@ class _Pending:
             and table.schema == self._tables[0].schema
         )
 
-    def add(self, decoded: DecodedRows, place: RowRange) -> None:
+    def add(self, decoded: DecodedRows, places: Sequence[RowRange]) -> None:
         tally = self.ledger.tally
         tally.seen_features |= decoded.seen
         tally.counts["empty_rows"] += decoded.empty_rows
-        if place.rows:
+        if decoded.table.num_rows:
             shifted = (
                 row._replace(position=row.position + tally.rows_read) for row in decoded.bad_rows
             )
             self.ledger.bad_rows += shifted
-            self.ledger.row_ranges.append(place)
-            tally.rows_read += place.rows
+            self.ledger.row_ranges += places
+            tally.rows_read += decoded.table.num_rows
             self._tables.append(decoded.table)
             self._bytes += decoded.table.get_total_buffer_size()
 
@@ -166,14 +167,30 @@ class _Pending:
         return self._scan.refine(self.ledger.attach(as_batch(pa.concat_tables(tables))))
 
 
-def _read(scan: Scan, fragment: Fragment, most_rows: int) -> Iterator[tuple[DecodedRows, RowRange]]:
+def _read_all(scan: Scan, fragments: Sequence[Fragment], most_rows: int) -> Iterator[_Placed]:
+    for found in scan.join(fragments, most_rows):
+        if isinstance(found, Fragment):
+            yield from _read(scan, found, most_rows)
+            continue
+        run, counts, table = found
+        places = [RowRange(f.name, f.first_row, rows) for f, rows in zip(run, counts, strict=True)]
+        decoded = DecodedRows(_with_constants(scan, table, run, places))
+        try:
+            _settle_carried(scan, decoded, run[0])
+        except RequestError:  # Reading them one by one names the right one.
+            yield from (placed for f in run for placed in _read(scan, f, most_rows))
+        else:
+            yield decoded, places
+
+
+def _read(scan: Scan, fragment: Fragment, most_rows: int) -> Iterator[_Placed]:
     row = fragment.first_row
     for decoded in (cut for whole in scan.read(fragment) for cut in _cut(whole, most_rows)):
         place = RowRange(fragment.name, row, decoded.table.num_rows)
         if place.rows:
-            decoded.table = _with_constants(scan, decoded.table, fragment, place)
-            _settle_carried(scan, decoded, place, scan.has_schema(fragment))
-        yield decoded, place
+            decoded.table = _with_constants(scan, decoded.table, [fragment], [place])
+            _settle_carried(scan, decoded, fragment)
+        yield decoded, [place]
         row += place.rows
 
 
@@ -191,21 +208,27 @@ def _cut(decoded: DecodedRows, most_rows: int) -> Iterator[DecodedRows]:
         yield DecodedRows(table, own) if start else replace(decoded, table=table, bad_rows=own)
 
 
-def _with_constants(scan: Scan, table: pa.Table, fragment: Fragment, place: RowRange) -> pa.Table:
+def _with_constants(
+    scan: Scan, table: pa.Table, fragments: Sequence[Fragment], places: Sequence[RowRange]
+) -> pa.Table:
     """Adds the needed columns that come from where the rows are, not from what they hold."""
 
     def lacks(name: str) -> bool:
         return scan.projection.needs(name) and name not in table.schema.names
 
-    for name, value in {**fragment.constants, "source_file": place.file}.items():
-        if lacks(name):
-            table = table.append_column(name, pa.repeat(as_scalar(value), place.rows))
+    constants = [{**fragment.constants, "source_file": fragment.name} for fragment in fragments]
+    for name in filter(lacks, constants[0]):
+        parts = [
+            pa.repeat(as_scalar(c[name]), p.rows) for c, p in zip(constants, places, strict=True)
+        ]
+        table = table.append_column(name, pa.chunked_array(parts).combine_chunks())
     if lacks("source_row"):
-        table = table.append_column("source_row", pa.array(np.arange(place.rows) + place.first_row))
+        numbers = np.concatenate([np.arange(place.rows) + place.first_row for place in places])
+        table = table.append_column("source_row", pa.array(numbers))
     return table
 
 
-def _settle_carried(scan: Scan, decoded: DecodedRows, place: RowRange, has_schema: bool) -> None:
+def _settle_carried(scan: Scan, decoded: DecodedRows, fragment: Fragment) -> None:
     """Gives the key and forwarded columns their one type, and puts them first."""
     table = decoded.table
     if not decoded.bad_rows and list(islice(table.schema, len(scan.carried))) == [*scan.carried]:
@@ -213,22 +236,22 @@ def _settle_carried(scan: Scan, decoded: DecodedRows, place: RowRange, has_schem
     columns: dict[str, Any] = dict(zip(table.schema.names, table.columns, strict=True))
     bad_rows = {row.position: row for row in reversed(decoded.bad_rows)}
     for name, wanted in zip(scan.carried.names, scan.carried.types, strict=True):
-        column = columns.setdefault(name, pa.nulls(place.rows, wanted))
+        column = columns.setdefault(name, pa.nulls(table.num_rows, wanted))
         if column.type == wanted:
             continue
         if scan.options.may_round(name) and scan.projection.feature_type(name) is not None:
             columns.setdefault(tidied_column(name), column)
         try:
-            if has_schema and name not in scan.options.column_types:
+            if scan.has_schema(fragment) and name not in scan.options.column_types:
                 columns[name] = column.cast(wanted)
             else:
                 columns[name], misfits = carry(name, column.combine_chunks(), wanted)
                 bad_rows = {row.position: row for row in misfits} | bad_rows
         except (pa.ArrowException, RequestError):
             raise RequestError(
-                f'{place.file}: column "{name}" holds {column.type}, which cannot become {wanted}, '
-                f"its type in the rest of the input, without loss.\n{type_remedy(name)}"
+                f'{fragment.name}: column "{name}" holds {column.type}, which cannot become '
+                f"{wanted}, its type in the rest of the input, without loss.\n{type_remedy(name)}"
             ) from None
     order = dict.fromkeys([*scan.carried.names, *columns])
-    decoded.table = table_of({name: columns[name] for name in order}, place.rows)
+    decoded.table = table_of({name: columns[name] for name in order}, table.num_rows)
     decoded.bad_rows = sorted(bad_rows.values())

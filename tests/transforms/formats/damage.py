@@ -14,7 +14,7 @@ from scorebeam import RequestError
 from scorebeam.transforms.formats import jsonl
 from scorebeam.transforms.sources.source import Needs
 from tests.support import frame_record, make_rows, serialize_example
-from tests.transforms.formats.files import encode, numbers, read
+from tests.transforms.formats.files import encode, numbers, read, read_both_ways
 from tests.transforms.formats.test_avro import NESTED_ROWS, NESTED_SCHEMA
 
 TABLE = make_rows(12)
@@ -53,7 +53,29 @@ def cases(rng):
     yield "tfrecord", "example", framed, NEEDS, False
 
 
+def check_splicing(folder, seeds):
+    """One damaged file among sound ones, which no damage may shift or hide."""
+    folder.mkdir()
+    sound = encode(TABLE, "parquet")
+    for number in range(16):
+        (folder / f"{number:02}.parquet").write_bytes(sound)
+    for seed in seeds:
+        # An odd one, whose size is not measured: for some damage, PyArrow's metadata aborts.
+        (folder / "03.parquet").write_bytes(changed(sound, random.Random(seed)))
+        print(seed, "spliced", file=sys.stderr)
+        spliced, alone = read_both_ways(folder, NEEDS)
+        assert spliced == alone
+
+
+def changed(data, rng):
+    """Its length stays, so that the damage is not found at once."""
+    data, at = bytearray(data), rng.randrange(4, len(data))
+    data[at] = rng.choice([rng.randrange(256), data[at] ^ 2, data[at] ^ 4, 0, 255])
+    return bytes(data)
+
+
 def main(folder):
+    check_splicing(folder / "tiny", range(150))
     outcomes, path = defaultdict(Counter), folder / "damaged"
     for seed in range(300):
         rng = random.Random(seed)

@@ -4,18 +4,20 @@ import csv
 import io
 import json
 from collections import namedtuple
+from unittest import mock
 
 import fastavro
 import pyarrow as pa
 import pyarrow.parquet as pq
 from pyarrow import feather, orc
 
+from scorebeam import RequestError
 from scorebeam.models.columns.feature import Feature
 from scorebeam.transforms.accounting.ledger import Ledger
 from scorebeam.transforms.formats import open_reader
 from scorebeam.transforms.formats.base import FileRange, InputFile, Projection, ReadOptions
 from scorebeam.transforms.formats.detection import detect
-from scorebeam.transforms.sources import open_source
+from scorebeam.transforms.sources import files, open_source
 from scorebeam.transforms.sources.source import Needs
 from scorebeam.transforms.sources.splits import plan_groups, plan_splits, read_split
 from tests.support import frame_record, serialize_example
@@ -66,6 +68,24 @@ def read(path, needs=None, **options):
         bad_rows += ledger.explain(ledger.bad_rows, batch, ())
         rows += batch.to_pylist()
     return Read(rows, bad_rows, len(splits))
+
+
+def read_both_ways(folder, needs=None):
+    """The batches or the error that Parquet files give when spliced, and when read one by one."""
+
+    def outcome(fewest):
+        with mock.patch.object(files, "FEWEST_TO_SPLICE", fewest):
+            try:
+                source = open_source([folder], ReadOptions())
+                scan = source.scan(needs or Needs(forward_all=True))
+                (split,) = plan_splits(scan, *plan_groups(source, scan))
+                batches = list(read_split(scan, split))
+            except RequestError as error:
+                return str(error)
+        places = [place for batch in batches for place in Ledger.of(batch).row_ranges]
+        return places, [column.to_string(window=1000) for batch in batches for column in batch]
+
+    return outcome(2), outcome(10**9)
 
 
 def decoded_sizes(path, **options):

@@ -37,10 +37,8 @@ def range_index(metadata: pq.FileMetaData) -> dict[str, range]:
     """The named index that pandas stores as three numbers, in place of a column."""
     with contextlib.suppress(LookupError, TypeError, ValueError):
         (index,) = json.loads(metadata.metadata[b"pandas"])["index_columns"]
-        values = range(index["start"], index["stop"], index["step"])
-        # A tool that filters or splits the rows leaves the metadata stale, as pandas knows.
-        if index["name"] is not None and len(values) == metadata.num_rows:
-            return {str(index["name"]): values}
+        if index["name"] is not None:
+            return {str(index["name"]): range(index["start"], index["stop"], index["step"])}
     return {}
 
 

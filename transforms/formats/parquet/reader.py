@@ -2,7 +2,7 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from itertools import islice
 
@@ -11,12 +11,19 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from scorebeam import storage
-from scorebeam.transforms.formats.base import DecodedRows, FileRange, InputFile, Reader, table_of
+from scorebeam.transforms.formats.base import (
+    SMALL_FILE_BYTES,
+    DecodedRows,
+    FileRange,
+    InputFile,
+    Reader,
+    table_of,
+)
 from scorebeam.transforms.formats.damage import Damage
 from scorebeam.transforms.formats.nesting import cast, decoded_size, slices_within
 from scorebeam.transforms.formats.parquet.footer import Leaves, range_index, read_schema
 
-_STREAM_BUFFER_BYTES = _SMALL_FILE_BYTES = 2**18
+_STREAM_BUFFER_BYTES = 2**18
 _SAMPLED_GROUPS = 3
 _SAMPLED_ROWS = 32
 _TINY_SPLITS = 2
@@ -26,21 +33,33 @@ _TINY_SPLITS = 2
 class OpenedFile:
     """A file that is fetched or opened once, and can then be decoded in several ways."""
 
-    def __init__(self, file: InputFile, metadata: pq.FileMetaData | None = None) -> None:
-        self.stream, self._is_remote = storage.open_file(file.path), storage.is_remote(file.path)
-        if file.size <= _SMALL_FILE_BYTES:
-            with self.stream as stream:
-                self.stream, self._is_remote = pa.BufferReader(stream.read_buffer()), False
-        self.metadata = metadata
+    def __init__(
+        self,
+        stream: pa.NativeFile,
+        metadata: pq.FileMetaData | None = None,
+        is_remote: bool = False,
+    ) -> None:
+        self.stream, self.metadata, self._is_remote = stream, metadata, is_remote
         self.file = self.decoder()
         self.metadata = self.file.metadata
         self.schema = read_schema(self.file)
+        # A tool that filters or splits the rows leaves the index stale, as pandas knows.
         self.index = {
-            n: v for n, v in range_index(self.metadata).items() if n not in self.schema.names
+            name: values
+            for name, values in range_index(self.metadata).items()
+            if len(values) == self.metadata.num_rows and name not in self.schema.names
         }
         for name in self.index:
             self.schema = self.schema.append(pa.field(name, pa.int64()))
         self.names: list[str] = self.schema.names
+
+    @classmethod
+    def of(cls, file: InputFile, metadata: pq.FileMetaData | None = None) -> "OpenedFile":
+        stream = storage.open_file(file.path)
+        if file.size > SMALL_FILE_BYTES:
+            return cls(stream, metadata, storage.is_remote(file.path))
+        with stream:
+            return cls(pa.BufferReader(stream.read_buffer()), metadata)
 
     def decoder(self, dictionaries: Collection[int] = (), whole: bool = False) -> pq.ParquetReader:
         # A store wants few, large requests; a disk lets a huge row group stream in little memory.
@@ -73,6 +92,14 @@ class OpenedFile:
                     measured[name] += decoded_size(column) / len(column) / len(sampled)
         return sum(max(size, measured[name]) for name, size in sizes.items())
 
+    def at_once(
+        self, sources: Mapping[str, str], groups: range, rows: int
+    ) -> Iterable[pa.RecordBatch]:
+        """For row groups that are known to decode to little."""
+        needed = set(sources.values())
+        stored = [leaf for leaf, path in enumerate(self.file.column_paths) if path[0] in needed]
+        return self.file.iter_batches(rows, groups, stored, False)  # type: ignore[no-any-return]
+
     def table(self, batch: pa.RecordBatch, sources: Mapping[str, str], row: int) -> pa.Table:
         """The batch that starts at this row of the file, in the schema's types and needed names."""
         if batch.schema == self.schema and list(sources) == list(sources.values()) == self.names:
@@ -92,7 +119,7 @@ class ParquetReader(Reader):
 
     def schema(self) -> pa.Schema:
         if self._schema is None:
-            with closing(OpenedFile(self.file)) as opened:
+            with closing(OpenedFile.of(self.file)) as opened:
                 self._schema = opened.schema
         return self.respelled(self._schema)
 
@@ -101,7 +128,7 @@ class ParquetReader(Reader):
         return self.match(opened.names)
 
     def decoded_bytes(self) -> int:
-        with closing(OpenedFile(self.file)) as opened:
+        with closing(OpenedFile.of(self.file)) as opened:
             self._schema, names = opened.schema, opened.names
             needed = names if self.projection.everything else self.sources(opened).values()
             return int(
@@ -109,16 +136,16 @@ class ParquetReader(Reader):
             )
 
     def plan(self) -> list[FileRange]:
-        with closing(OpenedFile(self.file)) as opened:
+        with closing(OpenedFile.of(self.file)) as opened:
             leaves = Leaves(opened.file, self.sources(opened).values())
             groups = map(opened.file.metadata.row_group, range(opened.file.num_row_groups))
             return self.ranges((group.num_rows for group in groups), opened.row_bytes(leaves))
 
     def read(self, file_range: FileRange) -> Iterator[DecodedRows]:
         # A footer grows with the row groups, so parsing it for each would take quadratic time.
-        is_shared = file_range.start > 0 and self.file.size > _SMALL_FILE_BYTES
+        is_shared = file_range.start > 0 and self.file.size > SMALL_FILE_BYTES
         footer = _kept_footer(self.file) if is_shared else None
-        with closing(OpenedFile(self.file, footer)) as opened:
+        with closing(OpenedFile.of(self.file, footer)) as opened:
             groups = range(opened.file.num_row_groups)[file_range.start : file_range.stop]
             rows = sum(opened.file.metadata.row_group(index).num_rows for index in groups)
             sources, done = self.sources(opened), 0
@@ -134,15 +161,13 @@ class ParquetReader(Reader):
         """Strings that repeat stay in dictionaries until their true size has cut the batches."""
         encoded = sum(opened.file.metadata.row_group(index).total_byte_size for index in groups)
         if (
-            self.file.size <= _SMALL_FILE_BYTES
+            self.file.size <= SMALL_FILE_BYTES
             and rows * encoded <= _TINY_SPLITS * self.options.split_bytes
         ):
-            needed = set(sources.values())
-            stored = [n for n, path in enumerate(opened.file.column_paths) if path[0] in needed]
-            yield from opened.file.iter_batches(rows, groups, stored, False)
+            yield from opened.at_once(sources, groups, rows)
             return
         leaves = Leaves(opened.file, sources.values())
-        count = max(round(rows / self.batch_rows(opened.row_bytes(leaves, groups))), 1)
+        count = max(rows // self.batch_rows(opened.row_bytes(leaves, groups)), 1)
         key = [sources.get(name, name) for name in self.projection.key]
         reader = opened.decoder(leaves.repeating(groups, key), whole=True)
         # Arrow cannot put the nested dictionaries of two row groups in one batch.
@@ -153,5 +178,5 @@ class ParquetReader(Reader):
 
 @functools.lru_cache(4)
 def _kept_footer(file: InputFile) -> pq.FileMetaData:
-    with closing(OpenedFile(file)) as opened:
+    with closing(OpenedFile.of(file)) as opened:
         return opened.metadata
