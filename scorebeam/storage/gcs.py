@@ -53,7 +53,10 @@ class GcsStore(ObjectStore):
 
     def _read(self, name: str, span: range | None, version: Any) -> bytes:
         part = {"start": span[0], "end": span[-1], "checksum": None} if span else {}
-        download = self._bucket.blob(name).download_as_bytes
+        # The client would otherwise pass every 8 KB through Python.
+        download = functools.partial(
+            self._bucket.blob(name).download_as_bytes, single_shot_download=True
+        )
         try:  # Raw, since the size of an object with a Content-Encoding is that of its gzip.
             return bytes(
                 download(**part, raw_download=True, if_generation_match=version, retry=None)

@@ -44,6 +44,9 @@ class _RangedFile(io.RawIOBase):
             ahead = min(self._position - self._run_start, _MAX_READ_AHEAD)
             stop = self._position + min(max(size, held + ahead), left)
             more = self._fetch(range(self._position + held, stop))
+            if not held and len(more) == size:  # To copy a row group would hold Python's lock.
+                self._position += size
+                return more
             self._ahead = memoryview(bytes(self._ahead) + more)
         data, self._ahead = bytes(self._ahead[:size]), self._ahead[size:]
         self._position += len(data)
