@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 from collections.abc import Iterator
 from concurrent.futures import CancelledError
 from dataclasses import dataclass
@@ -72,12 +73,20 @@ def local_cluster(workers: int) -> Any:
     """Listens on loopback alone, since whoever reaches a Dask port can run any code."""
     from distributed import LocalCluster
 
-    return LocalCluster(
-        n_workers=workers,
-        threads_per_worker=1,
-        host="127.0.0.1",
-        dashboard_address=None,
-        scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},
-        silence_logs=logging.CRITICAL,
-        preload=["scorebeam.pipeline.runners.one_thread"],
-    )
+    preload = ["scorebeam.pipeline.runners.one_thread"]
+    preload += ["scorebeam.pipeline.lifecycle.own_worker"] * is_command()
+    before = dict(os.environ)
+    try:
+        return LocalCluster(
+            n_workers=workers,
+            threads_per_worker=1,
+            host="127.0.0.1",
+            dashboard_address=None,
+            scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},
+            silence_logs=logging.CRITICAL,
+            preload=preload,
+        )
+    finally:  # Dask sets its workers' variables here, which would leave us one OpenMP thread.
+        for name in os.environ.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before)

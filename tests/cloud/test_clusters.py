@@ -25,7 +25,9 @@ pytestmark = pytest.mark.timeout(180)
 
 @pytest.fixture(scope="module")
 def cluster():
+    before = dict(os.environ)
     with local_cluster(2) as cluster:
+        assert os.environ == before
         yield cluster
 
 
