@@ -69,7 +69,8 @@ class Model(ABC):
         columns = bind_features(self.features, table.schema.names, bind, allow_missing)
 
         def predict_from(start: int) -> pa.RecordBatch:
-            scored = score_columns(self, as_batch(table.slice(start, _ROWS_PER_TASK)), columns)
+            rows = table.slice(start, _ROWS_PER_TASK) if len(table) > _ROWS_PER_TASK else table
+            scored = score_columns(self, as_batch(rows), columns)
             if scored.bad_rows:
                 first = scored.bad_rows[0]
                 raise DataError(f"Row {start + first.position + 1:,}: {first.reason}.")

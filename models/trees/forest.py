@@ -16,7 +16,7 @@ Array = NDArray[Any]
 
 MAX_FEATURES = 1_000_000
 MAX_OUTPUTS = 10_000
-FLAGS_PER_TABLE = 16
+FLAGS_PER_WORD = 16
 
 
 class Flips(NamedTuple):
@@ -43,10 +43,12 @@ class Lookups(NamedTuple):
     terms: Array
     first_slot: Array
     slots: Array
+    word: Array
+    """For each table, the word that holds its flags. Tables with few flags share one."""
 
     @property
-    def table_count(self) -> int:
-        return len(self.first_slot) - 1
+    def word_count(self) -> int:
+        return int(self.word[-1]) + 1
 
 
 @dataclass(frozen=True, kw_only=True)

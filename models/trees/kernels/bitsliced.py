@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from scorebeam.jit import compiled
-from scorebeam.models.trees.forest import FLAGS_PER_TABLE, Array, Forest
+from scorebeam.models.trees.forest import FLAGS_PER_WORD, Array, Forest
 from scorebeam.models.trees.kernels.columns import (
     ColumnBuffers,
     aligned,
@@ -20,7 +20,7 @@ from scorebeam.models.trees.kernels.columns import (
 )
 from scorebeam.models.trees.kernels.intrinsics import (
     SHUFFLED_BYTES,
-    add_by_shuffles,
+    add_leaves,
     load,
     repeated,
     store,
@@ -74,7 +74,7 @@ class Bitsliced:
         # The planes of the cuts are followed by those of the flags, and then by the spare ones.
         first_flag = self._cut_index.first_plane[-1]
         plane[~is_cut] = first_flag + feature[~is_cut] - forest.feature_count
-        spare = first_flag + (FLAGS_PER_TABLE * forest.lookups.table_count if forest.lookups else 0)
+        spare = first_flag + (FLAGS_PER_WORD * forest.lookups.word_count if forest.lookups else 0)
         self._trees = _lay_out(forest, plane, missing_plane, spare)
         self._plane_count = spare + np.diff(self._trees.first_set).max()
         self._most_leaves = forest.leaf_counts.max()
@@ -171,13 +171,13 @@ def _run(
                 prefetch_column(addresses, cut_index.feature[index + 1], start, count)
             fill_planes(cut_index, index, values, count, ranks, planes)
         spare_plane = cut_index.first_plane[-1]
-        for table in range(flags.shape[1]):
-            for bit in range(FLAGS_PER_TABLE):
-                store(at, bit, load(flags[start // TILE, table], bit))
+        for word in range(flags.shape[1]):
+            for bit in range(FLAGS_PER_WORD):
+                store(at, bit, load(flags[start // TILE, word], bit))
             _transpose(at)
-            for bit in range(FLAGS_PER_TABLE):
+            for bit in range(FLAGS_PER_WORD):
                 store(planes, spare_plane + bit, load(at, bit))
-            spare_plane += FLAGS_PER_TABLE
+            spare_plane += FLAGS_PER_WORD
         for tree in range(len(trees.output)):
             first, stop = trees.first_split[tree], trees.first_split[tree + 1]
             _make_sets(trees, tree, planes, spare_plane)
@@ -192,9 +192,7 @@ def _run(
             for width in range(len(trees.values)):
                 sums = margins[trees.output[tree] + width, start:]
                 table = trees.values[width, first + tree :]
-                if not add_by_shuffles(table, stop - first + 1, at, count, sums):
-                    for row in range(count):
-                        sums[row] += table[at[row]]
+                add_leaves(table, stop - first + 1, at, count, sums)
             if len(leaves):
                 for row in range(count):
                     leaves[start + row, tree] = trees.position[first + tree + at[row]]

@@ -18,8 +18,8 @@ _NO_LEAVES = np.empty((0, 0), np.int32)
 _SPLIT_PER_TILE, _CUT_PER_TILE, _PLANE_PER_TILE, _STEP_PER_ROW = 1.5, 0.3, 10, 2.5
 _WORTH_SAVING = 200_000
 """Any smaller gain would not repay the compiling of a second kernel."""
-_MOST_LOOKUPS = 2**23
-"""Bounds the memory for flags, at two bytes for each row and table."""
+_MOST_WORDS = 2**23
+"""Bounds the memory for a batch's flags, at two bytes a word."""
 
 
 class ForestKernel:
@@ -31,7 +31,7 @@ class ForestKernel:
         self._most_rows = math.inf
         if forest.lookups:
             self._forced = Bitsliced
-            self._most_rows = max(_MOST_LOOKUPS // forest.lookups.table_count, 2 * TILE)
+            self._most_rows = max(_MOST_WORDS // forest.lookups.word_count, 2 * TILE)
         self._kernels: dict[tuple[type[Kernel], type], Kernel] = {}
         splits, cuts = len(forest.left) // 2, len(forest.cuts)
         planes = len(np.unique(forest.cuts))

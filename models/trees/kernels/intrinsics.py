@@ -3,7 +3,9 @@
 The vectors are LLVM's portable ones, which it lowers to whatever the processor has.
 """
 
+import functools
 import operator
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
@@ -25,7 +27,7 @@ PLANE_BITS = 512
 FAN_OUT = 16
 """How many values `count_reached` compares at once."""
 SHUFFLED_BYTES = 1024
-"""The largest table that `add_by_shuffles` takes. It may read this far from any table's start."""
+"""The largest table that `add_leaves` holds in registers. It may read this far from any table."""
 
 _WORDS = ir.VectorType(ir.IntType(64), PLANE_BITS // 64)
 _INT16, _INT32 = ir.IntType(16), ir.IntType(32)
@@ -115,47 +117,59 @@ def count_reached(_: Any, cuts: Any, start: Any, value: Any) -> Any:
 
 
 @instruction
-def add_by_shuffles(_: Any, table: Any, size: Any, at: Any, count: Any, sums: Any) -> Any:
+def add_leaves(_: Any, table: Any, size: Any, at: Any, count: Any, sums: Any) -> Any:
     """`sums[:count] += table[at[:count]]`, with `count` rounded up to whole vectors.
 
-    Gives False and does nothing unless the processor has AVX-512 and the table fits its registers.
+    With AVX-512, a table that fits the registers is looked up there instead of in memory.
     """
     lanes = PLANE_BITS // table.dtype.bitwidth
 
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        if not has_feature(context, "avx512f"):
-            return cgutils.false_bit
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         entries, indices, totals = (
             array_data(context, builder, signature.args[index], arguments[index])
             for index in (0, 2, 4)
         )
         size, count = arguments[1], arguments[3]
         item, number = context.get_value_type(table.dtype), size.type
+
+        def add_each(look_up: Callable[[Any], Any]) -> None:
+            with cgutils.for_range_slice(builder, number(0), count, number(lanes)) as (row, _):
+                address = builder.gep(totals, [row])
+                total = load_vector(builder, address, lanes, item)
+                total = builder.fadd(total, look_up(builder.gep(indices, [row])))
+                builder.store(total, builder.bitcast(address, total.type.as_pointer()), align=1)
+
         fits, registers = cgutils.false_bit, 2
-        while registers * PLANE_BITS <= SHUFFLED_BYTES * 8:
+        while has_feature(context, "avx512f") and registers * PLANE_BITS <= SHUFFLED_BYTES * 8:
             fitted, fits = fits, builder.icmp_signed("<=", size, number(registers * lanes))
             with builder.if_then(builder.xor(fits, fitted)):
                 starts = (builder.gep(entries, [number(r * lanes)]) for r in range(registers))
                 held = [load_vector(builder, start, lanes, item) for start in starts]
-                with cgutils.for_range_slice(builder, number(0), count, number(lanes)) as (row, _):
-                    index = load_vector(builder, builder.gep(indices, [row]), lanes, _INT16)
-                    address = builder.gep(totals, [row])
-                    total = load_vector(builder, address, lanes, item)
-                    total = builder.fadd(total, _shuffle(builder, held, index))
-                    builder.store(total, builder.bitcast(address, total.type.as_pointer()), align=1)
+                add_each(functools.partial(_shuffle, builder, held))
             registers *= 2
-        return fits
+        with builder.if_then(builder.not_(fits)):
+            add_each(functools.partial(_gather, builder, entries, item, lanes))
 
-    return types.boolean(table, types.int64, at, types.int64, sums), emit
+    return types.void(table, types.int64, at, types.int64, sums), emit
 
 
-def _shuffle(builder: Any, registers: list[Any], index: Any) -> Any:
+def _gather(builder: Any, entries: Any, item: Any, lanes: int, indices: Any) -> Any:
+    """Loads one value at a time, as the instructions that gather are slow on many processors."""
+    values = ir.VectorType(item, lanes)(ir.Undefined)
+    for lane in map(_INT32, range(lanes)):
+        index = builder.zext(builder.load(builder.gep(indices, [lane])), _INT32)
+        values = builder.insert_element(values, builder.load(builder.gep(entries, [index])), lane)
+    return values
+
+
+def _shuffle(builder: Any, registers: list[Any], indices: Any) -> Any:
     """One instruction looks up in two registers; the index's higher bits choose among the pairs."""
-    lanes, half = index.type.count, len(registers) // 2
+    lanes, half = registers[0].type.count, len(registers) // 2
+    index = load_vector(builder, indices, lanes, _INT16)
     wide = builder.zext(index, ir.VectorType(ir.IntType(PLANE_BITS // lanes), lanes))
     if half == 1:
         name = f"llvm.x86.avx512.vpermi2var.{'ps' if lanes == 16 else 'pd'}.512"
         return call(builder, name, registers[0].type, [registers[0], wide, registers[1]])
     is_low = builder.icmp_unsigned("==", builder.and_(wide, wide.type(half * lanes)), wide.type(0))
-    low, high = (_shuffle(builder, part, index) for part in (registers[:half], registers[half:]))
+    low, high = (_shuffle(builder, part, indices) for part in (registers[:half], registers[half:]))
     return builder.select(is_low, low, high)

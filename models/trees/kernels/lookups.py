@@ -1,7 +1,7 @@
 """Decides splits by looking rows up in hash tables, as CatBoost's splits on categories need.
 
-A lookup makes a 64-bit key from some of a row's values. Its table gives 16 flags for that key, each
-of which says whether the row goes right at one split.
+A lookup makes a 64-bit key from some of a row's values. Its table gives up to 16 flags for that
+key, each of which says whether the row goes right at one split.
 """
 
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from scorebeam.jit import compiled
+from scorebeam.jit import compiled_in_place
 from scorebeam.models.trees.forest import Array, Lookups
 from scorebeam.models.trees.kernels.columns import ColumnBuffers, aligned, int32_values, read_column
 from scorebeam.models.trees.kernels.planes import TILE
@@ -32,6 +32,7 @@ class Lookup(NamedTuple):
     """Their high bits must be spread evenly. A key may be listed several times."""
     flips: Array
     """For each key, the flags in which it differs from the usual."""
+    word: int = 0
 
 
 def join_lookups(lookups: Sequence[Lookup]) -> Lookups:
@@ -42,22 +43,25 @@ def join_lookups(lookups: Sequence[Lookup]) -> Lookups:
     for lookup, table in zip(lookups, np.split(slots, first_slot[1:-1]), strict=True):
         _fill(table, lookup.usual, lookup.keys, lookup.flips)
     first_term = np.cumsum([0, *(len(lookup.terms) for lookup in lookups)])
-    return Lookups(first_term, np.concatenate([one.terms for one in lookups]), first_slot, slots)
+    terms = np.concatenate([lookup.terms for lookup in lookups])
+    return Lookups(first_term, terms, first_slot, slots, np.array([one.word for one in lookups]))
 
 
 def look_up(lookups: Lookups, columns: ColumnBuffers) -> Array:
-    """Of shape [tiles, lookups, TILE]. Columns of codes must be int32, with no nulls."""
-    flags = aligned((-(-columns.rows // TILE), lookups.table_count, TILE), np.uint16)
-    _run(lookups, columns.addresses, columns.rows, flags)
+    """Of shape [tiles, words, TILE]. Columns of codes must be int32, with no nulls."""
+    flags = aligned((-(-columns.rows // TILE), lookups.word_count, TILE), np.uint16)
+    flags.fill(0)
+    scratch = (aligned((TILE,), dtype) for dtype in (np.uint64, np.float32, np.uint32, np.uint16))
+    _run(lookups, columns.addresses, columns.rows, flags, *scratch)
     return flags
 
 
-@compiled
+@compiled_in_place
 def _home(key: int, size: int) -> np.uint64:
     return (np.uint64(key) >> np.uint64(32)) * np.uint64(size) >> np.uint64(32)
 
 
-@compiled
+@compiled_in_place
 def _fill(table: Array, usual: int, keys: Array, flips: Array) -> None:
     """A key takes the first free slot from its home on. A free slot holds the usual flags."""
     for slot in range(len(table)):
@@ -70,23 +74,34 @@ def _fill(table: Array, usual: int, keys: Array, flips: Array) -> None:
         table[slot].flags ^= flips[index]
 
 
-@compiled
-def _run(lookups: Lookups, addresses: Array, rows: int, flags: Array) -> None:
+@compiled_in_place
+def _run(
+    lookups: Lookups,
+    addresses: Array,
+    rows: int,
+    flags: Array,
+    keys: Array,
+    values: Array,
+    searching: Array,
+    found: Array,
+) -> None:
     """Takes all rows through one table before the next, so that it stays in the cache."""
-    keys, values = np.empty(TILE, np.uint64), np.empty(TILE, np.float32)
-    at, searching = np.empty(TILE, np.uint32), np.empty(TILE, np.uint32)
-    for index in range(flags.shape[1]):
+    for index in range(len(lookups.word)):
         table = lookups.slots[lookups.first_slot[index] : lookups.first_slot[index + 1]]
         terms = lookups.terms[lookups.first_term[index] : lookups.first_term[index + 1]]
         for start in range(0, rows, TILE):
             own = keys[: min(TILE, rows - start)]
             _make_keys(terms, addresses, start, values, own)
-            _search(table, own, at, searching, flags[start // TILE, index])
+            _search(table, own, searching, found)
+            word = flags[start // TILE, lookups.word[index]]
+            for row in range(len(own)):
+                word[row] |= found[row]
 
 
-@compiled
+@compiled_in_place
 def _make_keys(terms: Array, addresses: Array, start: int, values: Array, keys: Array) -> None:
-    keys[:] = 0
+    for row in range(len(keys)):
+        keys[row] = 0
     for term in terms:
         weight, codes = term.weight, int32_values(addresses, term.column, start)
         if term.kind == CODE:
@@ -104,21 +119,18 @@ def _make_keys(terms: Array, addresses: Array, start: int, values: Array, keys: 
                 keys[row] += weight * np.uint64(is_above)
 
 
-@compiled
-def _search(table: Array, keys: Array, at: Array, searching: Array, flags: Array) -> None:
+@compiled_in_place
+def _search(table: Array, keys: Array, searching: Array, flags: Array) -> None:
     """All rows try one slot before any tries the next, so that no branch depends on a key."""
+    count = step = np.uint64(0)
     for row in range(len(keys)):
-        at[row], searching[row] = _home(keys[row], len(table)), row
-    count = len(keys)
+        slot = table[_home(keys[row], len(table))]
+        flags[row], searching[count] = slot.flags, row
+        count += np.uint64((slot.key != keys[row]) & (slot.key != NO_KEY))
     while count:
-        still = 0
-        for index in range(count):
-            row = searching[index]
-            slot = table[at[row]]
-            flags[row] = slot.flags
-            searching[np.uint64(still)] = row
-            still += (slot.key != keys[row]) & (slot.key != NO_KEY)
-        count = still
-        for index in range(count):
-            row = searching[index]
-            at[row] = at[row] + 1 if at[row] + 1 < len(table) else 0
+        rows, count, step = searching[:count], np.uint64(0), step + np.uint64(1)
+        for row in rows:
+            at = _home(keys[row], len(table)) + step
+            slot = table[min(at, at - np.uint64(len(table)))]  # Wraps around.
+            flags[row], searching[count] = slot.flags, row
+            count += np.uint64((slot.key != keys[row]) & (slot.key != NO_KEY))

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from scorebeam.models.trees.forest import FLAGS_PER_TABLE, Array
+from scorebeam.models.trees.forest import FLAGS_PER_WORD, Array
 from scorebeam.models.trees.importers.catboost.file import (
     CbmFile,
     Combination,
@@ -53,19 +53,25 @@ def label_lookup(hashes: Array) -> Lookup:
 
 def as_lookups(file: CbmFile, used: set[int], first: int) -> tuple[list[Lookup], dict[int, int]]:
     """Also gives the flag of each split in `used`. Splits on categories count from `first`."""
-    lookups, flags = [], {}
+    lookups, flags, flag = [], {}, 0
     for combination, decided in _decide(file, used, first):
         terms = _terms(file, combination)
         splits = [(i, j) for i, some in enumerate(decided) for j in range(len(some.splits))]
-        for start in range(0, len(splits), FLAGS_PER_TABLE):
+        for start in range(0, len(splits), FLAGS_PER_WORD):
+            together = splits[start : start + FLAGS_PER_WORD]
+            if len(together) > (room := -flag % FLAGS_PER_WORD):
+                flag += room
             words: dict[int, Array] = {}
-            for bit, (i, j) in enumerate(splits[start : start + FLAGS_PER_TABLE]):
-                flags[decided[i].splits[j]] = len(lookups) * FLAGS_PER_TABLE + bit
-                words[i] = words.get(i, 0) | decided[i].goes_right[j] * np.uint16(1 << bit)
+            for i, j in together:
+                bits = decided[i].goes_right[j] * np.uint16(1 << flag % FLAGS_PER_WORD)
+                words[i] = words.get(i, 0) | bits
+                flags[decided[i].splits[j]] = flag
+                flag += 1
             keys = np.concatenate([decided[i].keys for i in words])
             flips = np.concatenate([own[:-1] ^ own[-1] for own in words.values()])
-            usual, differing = sum(int(own[-1]) for own in words.values()), flips.nonzero()
-            lookups.append(Lookup(terms, usual, keys[differing], flips[differing]))
+            usual, unusual = sum(int(own[-1]) for own in words.values()), flips.nonzero()
+            word = (flag - 1) // FLAGS_PER_WORD
+            lookups.append(Lookup(terms, usual, keys[unusual], flips[unusual], word))
     return lookups, flags
 
 

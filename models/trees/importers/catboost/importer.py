@@ -26,6 +26,7 @@ from scorebeam.models.trees.importers.catboost.hashes import known_hashes
 from scorebeam.models.trees.importers.catboost.labels import HashedLabels
 from scorebeam.models.trees.importers.catboost.trees import as_forest
 from scorebeam.models.trees.importers.features import feature_names
+from scorebeam.models.trees.kernels.columns import READABLE_TYPES
 from scorebeam.models.trees.library import Library, Quantity
 from scorebeam.models.trees.tree_model import TreeModel, choose_rounds, parsing
 
@@ -160,7 +161,7 @@ def _features(
             f"the model has the embedding features {listed(embeddings)}, which scorebeam cannot "
             "feed. Train it with each dimension as a numeric feature."
         )
-    features = [Feature(name, pa.float32()) for name in names]
+    features = [Feature(name, pa.float32(), also_accepts=READABLE_TYPES) for name in names]
     for i in booster.get_text_feature_indices():
         features[i] = Feature(names[i], pa.string())
     if categorical := booster.get_cat_feature_indices():

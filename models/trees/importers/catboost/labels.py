@@ -66,6 +66,8 @@ class HashedLabels(Vocabulary):
         return MatchedLabels(column, None, counts._replace(present=exact + counts.present))
 
     def look_up(self, text: pa.Array) -> tuple[pa.Array, Outcomes]:
+        if len(text) > _MOST_REMEMBERED:
+            return self._search(text)
         memory = self._memory  # Replaced whole, so threads need no lock.
         new = text.filter(pc.invert(pc.is_in(text, memory["text"])))
         if len(new):

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from scorebeam.models.trees.forest import FLAGS_PER_TABLE, Array, Forest, Tree
+from scorebeam.models.trees.forest import Array, Forest, Tree
 from scorebeam.models.trees.importers.catboost.counters import as_lookups
 from scorebeam.models.trees.importers.catboost.file import CbmFile
 from scorebeam.models.trees.kernels.lookups import join_lookups
@@ -40,7 +40,7 @@ def as_forest(booster: Any, file: CbmFile) -> Forest | None:
     )
     forest = Forest.of(
         [_tree(*own) for own in zip(*(part[:-1] for part in parts), strict=True)],
-        feature_count=columns + FLAGS_PER_TABLE * len(lookups),
+        feature_count=columns + max(flags.values(), default=0) + 1,
         base=np.zeros(file.outputs) + (bias or 0),
         rounds_input=True,
     )

@@ -135,7 +135,7 @@ def test_nulls_slices_and_respelled_labels_in_each_layout(tmp_path, trained, typ
 
 
 def test_a_batch_too_large_for_one_array_of_flags(tmp_path, trained, monkeypatch):
-    monkeypatch.setattr(forest_kernel, "_MOST_LOOKUPS", 1)
+    monkeypatch.setattr(forest_kernel, "_MOST_WORDS", 1)
     assert_same(trained, tmp_path / "model")
 
 
