@@ -115,6 +115,16 @@ def ydf_model(rows: Rows) -> Path:
     return _cached("boosted.ydf", save)
 
 
+def ydf_forest(rows: Rows) -> Path:
+    def save(path: Path) -> None:
+        matrix = rows(20_000, 0)
+        learner = ydf.RandomForestLearner("y", num_trees=100, compute_oob_performances=False)
+        columns = as_table(matrix).to_pandas().assign(y=_labels(matrix, 2))
+        learner.train(columns, verbose=0).save(str(path))
+
+    return _cached("forest.ydf", save)
+
+
 def random_forest(rows: Rows, trees: int) -> Path:
     """oneDAL scores only forests that it grew, so it grows this one and scikit-learn adopts it."""
 

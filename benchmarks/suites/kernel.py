@@ -25,6 +25,7 @@ from benchmarks.kernel_models import (
     numbers,
     random_forest,
     xgboost_model,
+    ydf_forest,
     ydf_model,
 )
 from benchmarks.measure import WORK, Comparison
@@ -91,6 +92,7 @@ CASES = {
         "many-labels", [2, 7, 300, 300, 5000, 50_000]
     ),
     "YDF, 200 trees of depth 6": Case(ydf_model),
+    "YDF, random forest of 100 trees": Case(ydf_forest),
     "ONNX, 500 trees of depth 6": Case(_onnx),
     "XGBoost, depth 6, 5 features": Case(_xgboost(500, 6), numbers(5)),
     "XGBoost, depth 6, 1,000 features": Case(_xgboost(500, 6), numbers(1000), 20_000),

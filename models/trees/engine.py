@@ -72,7 +72,7 @@ class Engine:
         self, columns: pa.RecordBatch, offsets: Array | None, output: int | None = None
     ) -> Array:
         """Of shape [rows, outputs, columns + 1], for all outputs or one. The bias is last."""
-        if self.kernel is None or self.kernel.forest.lookups:  # A flag has no one feature.
+        if self.kernel is None or self._trees.probe_labels:  # Our SHAP kernel reads no labels.
             if "contributions" not in self._library.gives:
                 raise RequestError(
                     f"{self._library.name} scores this model, and gives no SHAP values for it. "
@@ -83,7 +83,7 @@ class Engine:
             return values if output is None else values[:, [output]]
         base = self.kernel.forest.base
         outputs = range(len(base)) if output is None else range(len(base))[output:][:1]
-        values = self._shap_kernel.contributions(self._trees.encode(columns), outputs)
+        values = self._shap_kernel.contributions(columns, outputs)
         if offsets is None or self._library.offset_rule == "adds":
             values[:, :, -1] += base[outputs]
         if offsets is not None:

@@ -63,12 +63,12 @@ def sklearn_with_own_link(frame, labels, path):
     return trained.predict(frame)
 
 
-def catboost(frame, labels, path, categories=None, **settings):
+def catboost(frame, labels, path, categories=None):
     from catboost import CatBoostClassifier
 
     frame = frame if categories else frame[NUMBERS]
     trained = CatBoostClassifier(
-        5, cat_features=categories, thread_count=1, allow_writing_files=False, **settings
+        5, cat_features=categories, thread_count=1, allow_writing_files=False
     )
     trained.fit(frame, labels, verbose=False).save_model(str(path))
     return trained.predict_proba(frame)
@@ -116,11 +116,7 @@ TRAINED = {
     "sklearn": (sklearn, "scorebeam"),
     "sklearn_fallback": (sklearn_with_own_link, "sklearn"),
     "catboost": (catboost, "scorebeam"),
-    "catboost_categories": (functools.partial(catboost, categories=["plan"]), "scorebeam"),
-    "catboost_fallback": (
-        functools.partial(catboost, categories=["plan"], grow_policy="Depthwise"),
-        "catboost",
-    ),
+    "catboost_fallback": (functools.partial(catboost, categories=["plan"]), "catboost"),
     "ydf": (ydf, "scorebeam"),
     "ydf_fallback": (functools.partial(ydf, learner="RandomForestLearner"), "ydf"),
     "onnx": (onnx, "scorebeam"),

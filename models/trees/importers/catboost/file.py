@@ -94,10 +94,10 @@ class CounterTable:
 
 
 class CbmFile:
-    """Of a file that CatBoost has accepted. Its arrays are views of that file."""
+    """Of a file that CatBoost has accepted. Its arrays are views of a copy in memory."""
 
     def __init__(self, path: Path) -> None:
-        self._bytes = np.memmap(path, mode="r").data
+        self._bytes = path.read_bytes()
         size, start = self._size_at(len(b"CBM1"))
         self._trees, self._end_of_trees = _Record.at(self._bytes, start).record(1), start + size
         self.outputs = self._trees.integer(0)

@@ -3,8 +3,10 @@
 Tested on files from CatBoost 1.0 to 1.2.
 """
 
+import copy
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -17,6 +19,7 @@ from scorebeam.errors import RequestError, import_extra, listed, unreadable
 from scorebeam.models.columns.feature import Feature
 from scorebeam.models.model import Model
 from scorebeam.models.options import ModelOptions
+from scorebeam.models.trees.deferred import DeferredKernel
 from scorebeam.models.trees.forest import Array
 from scorebeam.models.trees.heads import TreeHead, largest, positive, sigmoid, softmax
 from scorebeam.models.trees.imported import ImportedTrees, newer_than
@@ -24,7 +27,7 @@ from scorebeam.models.trees.importers.catboost.city_hash import hash_labels
 from scorebeam.models.trees.importers.catboost.file import CbmFile
 from scorebeam.models.trees.importers.catboost.hashes import known_hashes
 from scorebeam.models.trees.importers.catboost.labels import HashedLabels
-from scorebeam.models.trees.importers.catboost.trees import as_forest
+from scorebeam.models.trees.importers.catboost.trees import as_forest, fits_kernel
 from scorebeam.models.trees.importers.features import feature_names
 from scorebeam.models.trees.kernels.columns import READABLE_TYPES
 from scorebeam.models.trees.library import Library, Quantity
@@ -45,13 +48,34 @@ _REGRESSION_HEADS = dict.fromkeys(_PLAIN_LOSSES.split(), TreeHead()) | {
 }
 _KNOWN_LOSSES = {*_BINARY_LOSSES, *_MULTI_LABEL_LOSSES, *_REGRESSION_HEADS}
 _KNOWN_LOSSES |= {"MultiClass", "MultiClassOneVsAll"}
+_START_UP_BYTES = 16_000_000
+"""Starting the kernel takes as long as reading this many bytes of counters.
+
+Reading one takes about as long as CatBoost does for one row and one tree.
+"""
+
+_Read = tuple[ImportedTrees, Callable[[], ImportedTrees] | None]
+"""The model as CatBoost scores it, and what adds its forest, if our kernel can score that."""
 
 
 def load(path: Path, options: ModelOptions) -> Model:
-    return TreeModel(import_trees(path, options), options)
+    trees, with_forest = _read(path, options)
+    if with_forest is None:
+        return TreeModel(trees, options)
+    if options.verify or trees.unknown or not trees.probe_labels:
+        return TreeModel(with_forest(), options)
+    rows = (path.stat().st_size + _START_UP_BYTES) // trees.facts["rounds"]
+    return DeferredKernel(
+        TreeModel(trees, options), lambda: TreeModel(with_forest(), options), rows
+    )
 
 
 def import_trees(path: Path, options: ModelOptions) -> ImportedTrees:
+    trees, with_forest = _read(path, options)
+    return with_forest() if with_forest else trees
+
+
+def _read(path: Path, options: ModelOptions) -> _Read:
     catboost = import_extra("catboost", "catboost", "A CatBoost model")
     try:
         # Of CatBoost's classes, only this one applies a regression loss's link by default.
@@ -62,7 +86,7 @@ def import_trees(path: Path, options: ModelOptions) -> ImportedTrees:
         raise unreadable("CatBoost", error) from None
 
 
-def _import(booster: Any, file: CbmFile, options: ModelOptions) -> ImportedTrees:
+def _import(booster: Any, file: CbmFile, options: ModelOptions) -> _Read:
     metadata = dict(booster.get_metadata())
     settings = orjson.loads(metadata.get("params") or "{}")
     features = _features(booster, file, settings.get("cat_feature_params", {}), options)
@@ -76,16 +100,15 @@ def _import(booster: Any, file: CbmFile, options: ModelOptions) -> ImportedTrees
         library.oldest = saved[1]
         _ = library.module  # Raises if that is older.
     unknown += [f"field {field} of the trees" for field in file.unknown_fields]
-    # A class that training never met has no trees, and a margin of -inf.
-    forest = as_forest(booster, file) if file.outputs == library.outputs else None
-    if forest is None and not unknown:  # The head then spares CatBoost a run for each output.
+    head, oracle = _head(booster, loss, library.outputs), copy.copy(library)
+    if not unknown:  # The head then spares CatBoost a run for each output.
         library.gives = ("margins", "leaves", "contributions")
     vocabularies = enumerate(feature.vocabulary for feature in features)
     labels = {i: own.probes() for i, own in vocabularies if isinstance(own, HashedLabels)}
-    return ImportedTrees(
+    trees = ImportedTrees(
         features=features,
-        forest=forest,
-        head=_head(booster, loss, library.outputs),
+        forest=None,
+        head=head,
         library=library,
         facts={"kind": "CatBoost", "objective": loss, "rounds": rounds},
         unknown=unknown,
@@ -93,6 +116,14 @@ def _import(booster: Any, file: CbmFile, options: ModelOptions) -> ImportedTrees
         encode=partial(_with_hashes, [*labels]),
         probe_labels=labels,
     )
+
+    def with_forest() -> ImportedTrees:
+        with parsing():
+            return replace(trees, forest=as_forest(booster, file), library=oracle)
+
+    # A class that training never met has no trees, and a margin of -inf.
+    fits = file.outputs == library.outputs and fits_kernel(booster, file)
+    return trees, with_forest if fits else None
 
 
 def _with_hashes(labelled: list[int], batch: pa.RecordBatch) -> pa.RecordBatch:

@@ -15,13 +15,15 @@ _MAX_DEPTH = 8  # A forest spells out every node, which deeper trees do not repa
 _SPLIT = np.dtype([("feature", "i8"), ("threshold", "f4"), ("missing_left", "?")])
 
 
-def as_forest(booster: Any, file: CbmFile) -> Forest | None:
-    """Of the trees that the booster has kept. None for a model that only CatBoost can score."""
-    columns, depths = len(booster.feature_names_), file.depths[: booster.tree_count_]
+def fits_kernel(booster: Any, file: CbmFile) -> bool:
     own = [*(number.column for number in file.numbers.values()), *file.category_columns.values()]
-    is_plain = file.is_symmetric and sorted(own) == [*range(columns)]
-    if not (is_plain and len(depths) and depths.max() <= _MAX_DEPTH):
-        return None
+    is_plain = file.is_symmetric and sorted(own) == [*range(len(booster.feature_names_))]
+    return bool(is_plain and booster.tree_count_ and file.depths.max() <= _MAX_DEPTH)
+
+
+def as_forest(booster: Any, file: CbmFile) -> Forest:
+    """Of the trees that the booster has kept."""
+    columns, depths = len(booster.feature_names_), file.depths[: booster.tree_count_]
     rules = [
         (number.column, border, not number.missing_is_large)
         for number in file.numbers.values()

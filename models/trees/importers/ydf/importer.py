@@ -16,15 +16,20 @@ from scorebeam.errors import DataError, RequestError, first_line, import_extra, 
 from scorebeam.models.model import Model, usable_cores
 from scorebeam.models.options import ModelOptions
 from scorebeam.models.trees import heads
+from scorebeam.models.trees.deferred import DeferredKernel
 from scorebeam.models.trees.forest import Array
 from scorebeam.models.trees.imported import ImportedTrees
 from scorebeam.models.trees.importers.ydf import sums
-from scorebeam.models.trees.importers.ydf.deferred import DeferredKernel, rows_to_repay
 from scorebeam.models.trees.importers.ydf.inputs import YdfInput, inputs_of
 from scorebeam.models.trees.importers.ydf.nodes import FORMATS
 from scorebeam.models.trees.importers.ydf.trees import as_forest, has_plain_features
 from scorebeam.models.trees.library import Library, Quantity
 from scorebeam.models.trees.tree_model import TreeModel
+
+# Reading takes as long for this many bytes of nodes as YDF takes for one row and one tree.
+_BYTES_PER_DESCENT = 8
+_START_UP_BYTES = 12_000_000
+"""Starting the kernel takes as long as reading this many."""
 
 
 def load(path: Path, options: ModelOptions) -> Model:
@@ -60,9 +65,13 @@ def _open(model: Any, folder: Path, options: ModelOptions) -> Model:
 
     only_predicts = {*options.outputs} <= {"prediction", "predicted_class"} and not options.reasons
     if model.name() == "RANDOM_FOREST" and only_predicts and not options.verify:
-        rows = rows_to_repay(sum(map(len, shards)), header.num_trees)
+        rows = _rows_to_repay(sum(map(len, shards)), header.num_trees)
         return DeferredKernel(TreeModel(trees, options), on_kernel, rows)
     return on_kernel()
+
+
+def _rows_to_repay(size: int, trees: int) -> int:
+    return (size + _START_UP_BYTES) // (_BYTES_PER_DESCENT * max(trees, 1))
 
 
 def _for_library(model: Any, inputs: Sequence[YdfInput], library: Library) -> ImportedTrees:

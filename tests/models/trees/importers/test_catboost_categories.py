@@ -10,7 +10,7 @@ import pytest
 from sklearn.pipeline import make_pipeline
 
 import scorebeam
-from scorebeam.models.trees.importers.catboost import counters
+from scorebeam.models.trees.importers.catboost import counters, importer
 from scorebeam.models.trees.importers.catboost.city_hash import hash_labels, labels_with
 from scorebeam.models.trees.importers.catboost.file import CbmFile, CounterKind
 from scorebeam.models.trees.kernels import forest_kernel
@@ -47,7 +47,7 @@ def train(seed, classes=0, **settings):
 def assert_same(trained, path, frame=None, data=None, tolerance=0):
     trained.save_model(str(path))
     frame = pd.concat([customers(98)[0], customers(99, spread=2)[0]]) if frame is None else frame
-    model = scorebeam.load_model(path, outputs=["margin", "leaves"])
+    model = scorebeam.load_model(path, outputs=["margin", "leaves"], verify=True)
     assert model.describe()["engine"] == "scorebeam"
     scored = model.predict(frame if data is None else data)
     pool = catboost.Pool(frame, cat_features=[*LABELS])
@@ -104,7 +104,7 @@ def test_the_counters_that_only_a_gpu_trains(tmp_path, kind, twin):
     path.write_text(json.dumps(saved).replace(kind, twin))
     renamed = catboost.CatBoost().load_model(str(path), format="json")
     renamed.save_model(str(tmp_path / "model"))
-    model = scorebeam.load_model(tmp_path / "model", outputs=["margin"])
+    model = scorebeam.load_model(tmp_path / "model", outputs=["margin"], verify=True)
     frame = customers(3, spread=2)[0]
     assert model.describe()["engine"] == "scorebeam"
     assert model.predict(frame)["margin"].to_pylist() == renamed.predict(frame).tolist()
@@ -143,9 +143,38 @@ def test_the_check_notices_a_misread_counter(tmp_path, trained, monkeypatch):
     tally = counters._tally
     monkeypatch.setattr(counters, "_tally", lambda table, rows, k: tally(table, rows * 2, k))
     trained.save_model(str(tmp_path / "model"))
-    model, frame = scorebeam.load_model(tmp_path / "model", outputs=["margin"]), customers(8)[0]
+    model, frame = (
+        scorebeam.load_model(tmp_path / "model", outputs=["margin"], verify=True),
+        customers(8)[0],
+    )
     assert model.describe()["engine"] == "catboost"
     assert model.predict(frame)["margin"].to_pylist() == trained.predict(frame).tolist()
+
+
+@pytest.mark.parametrize("classes", [0, 2, 3])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"rounds": 7},
+        {"offset": "offset"},
+        {"outputs": ["leaves", "contributions"], "reasons": 2},
+    ],
+)
+def test_the_kernel_takes_over_with_the_same_outputs(tmp_path, monkeypatch, classes, options):
+    train(classes, classes, iterations=10, depth=3).save_model(str(path := tmp_path / "model"))
+    frame = customers(10, rows=100, spread=2)[0].astype({"x": float})
+    frame["offset"] = [[0.1, 0.2, 0.3]] * len(frame) if classes > 2 else 0.1
+    monkeypatch.setattr(importer, "_START_UP_BYTES", 1000 - path.stat().st_size)
+    model = scorebeam.load_model(path, **options)
+    path.write_bytes(b"The next model is being saved.")
+    assert model.describe()["engine"] == "catboost, then scorebeam"
+    scores, engines = [], []
+    for _ in range(2):
+        scores.append(model.predict(frame))
+        engines.append(model._model.describe()["engine"])
+    assert engines == ["catboost", "scorebeam"]
+    assert scores[0] == scores[1]
 
 
 def test_a_pipeline_that_ends_in_such_a_model():

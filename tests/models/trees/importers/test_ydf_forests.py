@@ -8,7 +8,7 @@ import pytest
 import ydf
 
 from scorebeam.models.loading import load_model
-from scorebeam.models.trees.importers.ydf import deferred, trees
+from scorebeam.models.trees.importers.ydf import importer, trees
 from scorebeam.models.trees.kernels.forest_kernel import ForestKernel
 
 FOREST = ydf.RandomForestLearner
@@ -152,7 +152,7 @@ def test_ydf_scores_until_the_rows_repay_the_kernel(
 ):
     random, batches, margins = np.random.default_rng(0), [], ForestKernel.margins
     monkeypatch.setattr(ForestKernel, "margins", lambda *a: batches.append(a[1]) or margins(*a))
-    monkeypatch.setattr(deferred, "_START_UP_BYTES", 200_000)
+    monkeypatch.setattr(importer, "_START_UP_BYTES", 200_000)
     trained = train(tmp_path / "model", random, classes, num_trees=14, max_depth=5, **settings)
     model, rows = load_model(tmp_path / "model"), unseen_rows(random)
     facts = model.describe()
