@@ -5,6 +5,7 @@ import numpy.typing as npt
 import pyarrow as pa
 
 from scorebeam.jit import compiled_in_place
+from scorebeam.jit.intrinsics import prefetch
 from scorebeam.models.columns.conversion import Mask, as_mask
 from scorebeam.transforms.formats.buffers import (
     NO_BYTES,
@@ -22,6 +23,7 @@ Keys = tuple[Positions, Bytes, Positions]
 
 _NONE = -1
 _SLOTS_PER_KEY = 3  # Most probes then end at their first slot, as the processor predicts.
+_ROWS_AHEAD = 24  # The table is larger than the cache, so its slots are asked for early.
 
 
 class KeyIndex:
@@ -59,6 +61,9 @@ def _first_rows(
     for row in range(len(rows)):
         rows[row] = _slot(numbers[row]) & last
     for row in range(len(rows)):
+        if row + 2 * _ROWS_AHEAD < len(rows):
+            prefetch(table, rows[row + 2 * _ROWS_AHEAD])
+            prefetch(known_numbers, table[rows[row + _ROWS_AHEAD]])
         slot, found = as_int(rows[row]), _NONE
         while is_valid[row] and table[slot] != _NONE:
             other = as_int(table[slot])

@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from scorebeam import storage
 from scorebeam.errors import RequestError, ScorebeamError
@@ -23,6 +22,7 @@ from scorebeam.transforms.accounting.staging import Receipt, Staging
 from scorebeam.transforms.formats.buffers import Positions
 from scorebeam.transforms.formats.nesting import empty_batch
 from scorebeam.transforms.joining.keys import Key, key_columns, sort_into_buckets
+from scorebeam.transforms.joining.reordering import reordered
 
 PARTITION_BYTES = 32 * 2**20
 MAX_BUCKETS_ON_DISK, MAX_BUCKETS_IN_STORE = 128, 32
@@ -128,7 +128,7 @@ def encode_buckets(
     if not batch.num_rows:
         return [b""] * buckets
     order, starts = sort_into_buckets(columns, buckets, level)
-    ordered = pc.take(batch, order, boundscheck=False)
+    ordered = reordered(batch, order)
     return [ordered[a:b].serialize() if a < b else b"" for a, b in pairwise(starts.tolist())]
 
 
