@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import numpy.typing as npt
@@ -21,9 +21,36 @@ Run = Callable[[Any], pa.RecordBatch]
 
 # Enough rows to hide the cost of a call, and few enough for the tensors to stay in cache.
 _ROWS_PER_RUN = 8192
+_MOST_ROWS_PER_RUN = 4 * _ROWS_PER_RUN
 _BYTES_PER_RUN = 16 * 2**20
 # Rows left over after the last whole vector register go through code that rounds differently.
 _ROWS_PER_BLOCK = 16
+
+
+@dataclass(frozen=True)
+class StringTensor:
+    """Stands in for a NumPy array of bytes, without a Python object for each."""
+
+    items: pa.Array
+    """Flat, and without nulls."""
+    shape: Shape
+    dtype: ClassVar = np.dtype(object)
+
+    @classmethod
+    def of(cls, items: pa.Array) -> "StringTensor":
+        return cls(items, (len(items),))
+
+    @property
+    def size(self) -> int:
+        return len(self.items)
+
+    def reshape(self, *shape: int) -> "StringTensor":
+        # An array of items that take no memory checks the shape, and works out a size of -1.
+        return StringTensor(self.items, np.empty(self.size, "V0").reshape(shape).shape)
+
+
+Values = Array | StringTensor
+_Values = TypeVar("_Values", Array, StringTensor, Values)
 
 
 def to_numpy(values: pa.Array) -> Array:
@@ -52,7 +79,7 @@ def input_type(item: pa.DataType, shape: Shape) -> pa.DataType:
     return pa.list_(item) if size < 0 else item if size == 1 else pa.list_(item, size)
 
 
-def as_tensor(name: str, values: Array, rows: int, shape: Shape) -> Array:
+def as_tensor(name: str, values: _Values, rows: int, shape: Shape) -> _Values:
     """Folds the values of equally long rows. `shape` is a row's, with one unknown size at most."""
     length, stride = values.size // rows, abs(math.prod(shape))
     if length % max(stride, 1):
@@ -89,13 +116,13 @@ class Output:
         return cls(name, item)
 
     def column(self, values: Any, rows: int) -> pa.Array:
-        values = np.asarray(values)
+        values = values if isinstance(values, StringTensor) else np.asarray(values)
         shape = (rows,) if values.size == rows and not is_list(self.type) else values.shape
         if shape[:1] != (rows,):
             raise _unusable(self.name, "has no batch dimension")
         if len(shape) != self._rank:
             raise _unusable(self.name, f"has the shape {list(shape)}, not the one it declares")
-        return as_column(self._items(values.ravel()), shape)
+        return as_column(self._items(values), shape)
 
     @property
     def _rank(self) -> int:
@@ -104,11 +131,15 @@ class Output:
             rank, type_ = rank + 1, type_.value_type
         return rank
 
-    def _items(self, values: Array) -> pa.Array:
+    def _items(self, values: Values) -> pa.Array:
         wanted = item_type(self.type)
-        if values.dtype != object:
-            return pa.array(values.astype(wanted.to_pandas_dtype(), copy=False))
-        items, undecodable = convert(pa.array(values, pa.binary()), wanted)
+        if isinstance(values, StringTensor):
+            raw = values.items
+        elif values.dtype == object:
+            raw = pa.array(values.ravel(), pa.binary())
+        else:
+            return pa.array(values.ravel().astype(wanted.to_pandas_dtype(), copy=False))
+        items, undecodable = convert(raw, wanted)
         if undecodable is not None:
             raise DataError(
                 f'its output "{self.name}" is not UTF-8 text '
@@ -122,8 +153,17 @@ def batch_of(outputs: Sequence[Output], arrays: Sequence[Any], rows: int) -> pa.
     return pa.record_batch(columns, pa.schema((output.name, output.type) for output in outputs))
 
 
+def rows_per_run(widest_row_bytes: int) -> int:
+    """For a graph of many small ops. Its calls cost more, so they take more rows if those fit."""
+    return min(max(_BYTES_PER_RUN // widest_row_bytes, _ROWS_PER_RUN), _MOST_ROWS_PER_RUN)
+
+
 def score_in_runs(
-    run: Run, rows: Any, batch_size: int | None = None, sequences: Sequence[str] = ()
+    run: Run,
+    rows: Any,
+    batch_size: int | None = None,
+    sequences: Sequence[str] = (),
+    most_rows: int = _ROWS_PER_RUN,
 ) -> pa.RecordBatch:
     """Calls `run` on pieces of `rows`: of `batch_size` if given, else of whatever size is fast.
 
@@ -134,14 +174,14 @@ def score_in_runs(
         groups = _rows_of_equal_lengths(rows.select(sequences))
         scored = [score_in_runs(run, rows.take(group), batch_size) for group in groups]
         return pa.concat_batches(scored).take(np.argsort(np.concatenate(groups)))
-    scored = [run(piece) for piece in _pieces(rows, batch_size)]
+    scored = [run(piece) for piece in _pieces(rows, batch_size, most_rows)]
     return (scored[0] if len(scored) == 1 else pa.concat_batches(scored))[: len(rows)]
 
 
-def _pieces(rows: Any, batch_size: int | None) -> Iterator[Any]:
+def _pieces(rows: Any, batch_size: int | None, most_rows: int) -> Iterator[Any]:
     """The last piece repeats its last row until it is a whole number of blocks."""
     block = batch_size or _ROWS_PER_BLOCK
-    most = min(_ROWS_PER_RUN, _BYTES_PER_RUN * len(rows) // (1 + rows.nbytes))
+    most = min(most_rows, _BYTES_PER_RUN * len(rows) // (1 + rows.nbytes))
     size = batch_size or max(1, most // block) * block
     for start in range(0, len(rows), size):
         piece = rows[start : start + size]

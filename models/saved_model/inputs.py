@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from scorebeam.models.columns.feature import Feature, is_list
+from scorebeam.models.columns.feature import Feature, is_bytes, is_list
 from scorebeam.models.columns.tensors import (
     Array,
     Shape,
+    StringTensor,
+    Values,
     as_tensor,
     innermost,
     input_type,
@@ -49,7 +51,7 @@ class GraphInput(ABC):
         return Feature(self.name, pa.list_(item), also_accepts=scalars)
 
     @abstractmethod
-    def arrays(self, column: pa.Array) -> tuple[Array, ...]:
+    def arrays(self, column: pa.Array) -> tuple[Values, ...]:
         """What to feed to each of `tensors`."""
 
 
@@ -64,13 +66,11 @@ class Dense(GraphInput):
     def feature(self) -> Feature:
         return Feature(self.name, input_type(arrow_type(self.dtype), self.shape), self.required)
 
-    def arrays(self, column: pa.Array) -> tuple[Array, ...]:
-        values = _values(column)
+    def arrays(self, column: pa.Array) -> tuple[Values, ...]:
         if column.null_count and self.default is not None and -1 not in self.shape:
-            filled = np.tile(self.default, (len(column), 1))
-            filled[to_numpy(column.is_valid())] = values.reshape(-1, self.default.size)
-            values = filled
-        return (as_tensor(self.name, values, len(column), self.shape),)
+            default = self.default.tolist()
+            column = column.fill_null(default if is_list(column.type) else default[0])
+        return (as_tensor(self.name, _values(column), len(column), self.shape),)
 
 
 class DenseSteps(Dense):
@@ -81,19 +81,19 @@ class DenseSteps(Dense):
         step = input_type(arrow_type(self.dtype), self.shape[1:])
         return Feature(self.name, pa.list_(step), self.required)
 
-    def arrays(self, column: pa.Array) -> tuple[Array, ...]:
+    def arrays(self, column: pa.Array) -> tuple[Values, ...]:
         return (*super().arrays(column), row_lengths(column))[: len(self.tensors)]
 
 
 class Sparse(GraphInput):
     """Its tensors are the indices, the values and the dense shape."""
 
-    def arrays(self, column: pa.Array) -> tuple[Array, ...]:
+    def arrays(self, column: pa.Array) -> tuple[Values, ...]:
         values, rows = _values(column), np.arange(len(column))
         if not is_list(column.type):
-            indices = np.zeros((len(values), 2), np.int64)
+            indices = np.zeros((values.size, 2), np.int64)
             indices[:, 0] = rows[to_numpy(column.is_valid())] if column.null_count else rows
-            return indices, values, np.array([len(column), min(len(values), 1)])
+            return indices, values, np.array([len(column), min(values.size, 1)])
         axes, shape = [rows], [len(column)]
         for lengths in _lengths(column, self.depth):
             starts = np.repeat(lengths.cumsum() - lengths, lengths)
@@ -117,7 +117,7 @@ class Ragged(GraphInput):
             self.name, nested(input_type(arrow_type(self.dtype), self.shape), self.depth)
         )
 
-    def arrays(self, column: pa.Array) -> tuple[Array, ...]:
+    def arrays(self, column: pa.Array) -> tuple[Values, ...]:
         splits = (np.append(0, lengths.cumsum()) for lengths in _lengths(column, self.depth))
         return _values(column).reshape(-1, *self.shape), *splits
 
@@ -131,7 +131,8 @@ def _lengths(column: pa.Array, depth: int) -> list[Array]:
     return [row_lengths(column), *(_lengths(column.flatten(), depth - 1) if depth > 1 else ())]
 
 
-def _values(column: pa.Array) -> Array:
+def _values(column: pa.Array) -> Values:
     if column.type in _TEXT_TYPES:
         column = column.cast(pa.large_binary())
-    return to_numpy(innermost(column) if is_list(column.type) else column.drop_null())
+    items = innermost(column) if is_list(column.type) else column.drop_null()
+    return StringTensor.of(items) if is_bytes(items.type) else to_numpy(items)

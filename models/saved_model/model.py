@@ -4,13 +4,19 @@ import copy
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from scorebeam.errors import DataError, RequestError, ScorebeamError, first_line, listed
 from scorebeam.models.columns.feature import blank_row
-from scorebeam.models.columns.tensors import Array, Output, Shape, batch_of, score_in_runs
+from scorebeam.models.columns.tensors import (
+    Output,
+    Shape,
+    StringTensor,
+    Values,
+    batch_of,
+    score_in_runs,
+)
 from scorebeam.models.model import Model
 from scorebeam.models.options import ModelOptions
 from scorebeam.models.saved_model.export import Export, Tensor, read_export
@@ -87,6 +93,7 @@ class SavedModel(Model):
             self._packing.pack(features) if self._packing else features,
             receiver.batch_size,
             receiver.sequences,
+            self._session.rows_per_run,
         )
 
     def score_examples(self, serialized: pa.Array) -> pa.RecordBatch:
@@ -97,16 +104,17 @@ class SavedModel(Model):
             receiver.batch_size,
         )
 
-    def run_signature(self, records: Array) -> dict[str, Array]:
+    def run_signature(self, records: pa.Array) -> dict[str, Values]:
         """The outputs as TensorFlow gives them, of a signature whose one input takes strings."""
         [input_] = self.signature_def.inputs.values()
-        arrays = self._fetch(self._fetches, {tensor_name(input_.name): records}, len(records))
+        feeds: dict[str, Values] = {tensor_name(input_.name): StringTensor.of(records)}
+        arrays = self._fetch(self._fetches, feeds, len(records))
         return dict(zip(self.output_schema.names, arrays, strict=True))
 
-    def _run(self, feeds: dict[str, Array], rows: int) -> pa.RecordBatch:
+    def _run(self, feeds: dict[str, Values], rows: int) -> pa.RecordBatch:
         return batch_of(self._outputs, self._fetch(self._fetches, feeds, rows), rows)
 
-    def _fetch(self, tensors: list[str], feeds: dict[str, Array], rows: int) -> list[Array]:
+    def _fetch(self, tensors: list[str], feeds: dict[str, Values], rows: int) -> list[Any]:
         for ensemble in self._ensembles:
             feeds[ensemble.logits] = ensemble.score(self._session.run(ensemble.inputs, feeds), rows)
         return self._session.run(tensors, feeds)
@@ -127,7 +135,7 @@ class SavedModel(Model):
         short = [pc.list_slice(c, 0, 1) if pa.types.is_list(c.type) else c for c in blanks.columns]
         for trial in blanks, pa.record_batch(short, blanks.schema):
             try:
-                shape = np.shape(self._fetch([tensor.name], self._receiver.feeds(trial), rows)[0])
+                shape = self._fetch([tensor.name], self._receiver.feeds(trial), rows)[0].shape
             except DataError as error:
                 reason = str(error)
             else:

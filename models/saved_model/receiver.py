@@ -10,7 +10,7 @@ from scorebeam.errors import RequestError
 from scorebeam.models.columns.conversion import convert
 from scorebeam.models.columns.example_records import serialize_rows
 from scorebeam.models.columns.feature import Feature, item_type
-from scorebeam.models.columns.tensors import Array
+from scorebeam.models.columns.tensors import Values
 from scorebeam.models.saved_model.export import Export
 from scorebeam.models.saved_model.graph import (
     Graph,
@@ -56,15 +56,15 @@ class Receiver:
         """The features that a batch of rows of different lengths would have to pad."""
         return [i.name for i in self.raw + self.parsed if isinstance(i, Dense) and -1 in i.shape]
 
-    def feeds(self, batch: pa.RecordBatch) -> dict[str, Array]:
-        feeds: dict[str, Array] = {}
+    def feeds(self, batch: pa.RecordBatch) -> dict[str, Values]:
+        feeds: dict[str, Values] = {}
         for input_ in self.raw + self.parsed if self.bypasses_parsing else self.raw:
             feeds.update(zip(input_.tensors, input_.arrays(batch[input_.name]), strict=True))
         if self.examples and not self.bypasses_parsing:
             feeds |= self.example_feeds(self._serialize(batch))
         return feeds
 
-    def example_feeds(self, serialized: pa.Array) -> dict[str, Array]:
+    def example_feeds(self, serialized: pa.Array) -> dict[str, Values]:
         assert self.examples
         return {self.examples.tensors[0]: self.examples.arrays(serialized)[0]}
 

@@ -1,17 +1,26 @@
 """Runs the part of an export that some tensors need, and translates TensorFlow's errors."""
 
+import math
 import re
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from scorebeam.errors import DataError, RequestError, ScorebeamError, first_line
-from scorebeam.models.columns.tensors import Array
+from scorebeam.models.columns.tensors import Array, StringTensor, Values, rows_per_run
 from scorebeam.models.options import ModelOptions
+from scorebeam.models.saved_model.embeddings import skip_needless_combining
 from scorebeam.models.saved_model.export import Export
 from scorebeam.models.saved_model.graph import damaged, missing_op, node_name
 from scorebeam.models.saved_model.permissions import check_ops
 from scorebeam.models.saved_model.receiver import Receiver
 from scorebeam.models.saved_model.runtime import tf
+from scorebeam.models.saved_model.strings import StringFeed, fetched_strings, joined_with_lengths
+
+# isort: split
+from tensorflow.core.protobuf.config_pb2 import CallableOptions
 
 _MISSING_OP = r"Op type not registered '(\w+)'|No OpKernel was registered to support Op '(\w+)'"
 
@@ -28,11 +37,21 @@ class Session:
             inter_op_parallelism_threads=-1,
             device_count={"GPU": 0},
         )
+        inputs = receiver.raw + ([receiver.examples] if receiver.examples else [])
+        inputs += receiver.parsed if receiver.bypasses_parsing else []
+        fed = [tensor for input_ in inputs for tensor in input_.tensors]
+        skip_needless_combining(export.graph, targets, {*fed, *targets})
+        self._callables: dict[tuple[tuple[str, ...], ...], Callable[..., list[Any]]] = {}
+        # One that outlived TensorFlow's modules would print an error as Python exits.
+        weakref.finalize(self, self._callables.clear)
         try:
             with tf.Graph().as_default() as graph:
-                self._tensors = _import(export, receiver, targets, options.trust_pickle)
+                self._tensors = tensors = _import(export, [*targets, *fed], options.trust_pickle)
+                self._strings = {n: StringFeed() for n in fed if tensors[n].dtype == tf.string}
+                self._fetches = {name: _fetchable(tensors[name]) for name in targets}
+            self.rows_per_run = rows_per_run(_widest_row_bytes(graph))
             self._session = tf.compat.v1.Session(graph=graph, config=config)
-            files = {name: path for name, path in export.files.items() if name in self._tensors}
+            files = {name: path for name, path in export.files.items() if name in tensors}
             for node in export.setup:
                 self._session.run(node, files)
         except RequestError:
@@ -40,29 +59,63 @@ class Session:
         except (tf.errors.OpError, ValueError) as error:
             raise _load_error(error) from None
 
-    def run(self, fetches: Sequence[str], feeds: Mapping[str, Array]) -> list[Array]:
-        tensors = self._tensors
+    def run(self, fetches: Sequence[str], feeds: Mapping[str, Values]) -> list[Any]:
+        """A tensor of strings comes back as a StringTensor."""
+        arrays = [array for name, values in feeds.items() for array in self._arrays(name, values)]
         try:
-            arrays: list[Array] = self._session.run(
-                [tensors[name] for name in fetches],
-                {tensors[name]: values for name, values in feeds.items()},
-            )
+            if (key := (tuple(fetches), tuple(feeds))) not in self._callables:
+                self._callables[key] = self._callable(*key)
+            fetched = iter(self._callables[key](*arrays))
         except (tf.errors.InvalidArgumentError, tf.errors.OutOfRangeError) as error:
             raise DataError(_reason(error)) from None
         except UnicodeDecodeError as error:  # From an error message that quotes the row's bytes.
             raise DataError(first_line(error.object.decode(errors="backslashreplace"))) from None
         except tf.errors.OpError as error:
             raise ScorebeamError(f"TensorFlow could not run the model: {_reason(error)}") from None
-        return arrays
+        return [
+            fetched_strings(fetched) if self._tensors[name].dtype == tf.string else next(fetched)
+            for name in fetches
+        ]
+
+    def _arrays(self, name: str, values: Values) -> Sequence[Array]:
+        tensor = self._tensors[name]
+        if not tensor.shape.is_compatible_with(values.shape):
+            raise DataError(f'"{name}" has the shape {tensor.shape}, not {values.shape}')
+        if isinstance(values, StringTensor):
+            return StringFeed.arrays(values)
+        return [np.asarray(values, tensor.dtype.as_numpy_dtype)]
+
+    def _callable(self, fetches: Sequence[str], fed: Sequence[str]) -> Callable[..., list[Any]]:
+        """Unlike `Session.run`, it can take a tensor's value from another tensor."""
+        options = CallableOptions(fetch=[t.name for name in fetches for t in self._fetches[name]])
+        for name in fed:
+            if strings := self._strings.get(name):
+                options.feed.extend(placeholder.name for placeholder in strings.placeholders)
+                options.tensor_connection.add(from_tensor=strings.tensor.name, to_tensor=name)
+            else:
+                options.feed.append(name)
+        call: Callable[..., list[Any]] = self._session._make_callable_from_options(options)
+        return call
 
 
-def _import(
-    export: Export, receiver: Receiver, targets: Sequence[str], trusted: bool
-) -> dict[str, Any]:
+def _widest_row_bytes(graph: Any) -> int:
+    """As far as the graph's shapes are known. A first size that is not is taken for the rows."""
+    tensors = (tensor for op in graph.get_operations() for tensor in op.outputs)
+    sizes = (
+        tensor.dtype.size * math.prod(filter(None, tensor.shape))
+        for tensor in tensors
+        if tensor.shape.rank and tensor.shape[0] is None
+    )
+    return max([1, *sizes])
+
+
+def _fetchable(tensor: Any) -> Sequence[Any]:
+    # TensorFlow does not fetch a tensor that is fed.
+    return joined_with_lengths(tensor) if tensor.dtype == tf.string else [tf.identity(tensor)]
+
+
+def _import(export: Export, named: list[str], trusted: bool) -> dict[str, Any]:
     """Fills the default graph, and returns the tensors to feed or fetch by their old names."""
-    inputs = receiver.raw + ([receiver.examples] if receiver.examples else [])
-    inputs += receiver.parsed if receiver.bypasses_parsing else []
-    named = [*targets, *(tensor for input_ in inputs for tensor in input_.tensors)]
     nodes = export.graph.needed([*named, *export.setup])
     graph_def = export.graph.graph_def(nodes)
     check_ops(graph_def, trusted)

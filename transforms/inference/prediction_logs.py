@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from scorebeam.errors import RequestError, listed
-from scorebeam.models.columns.tensors import Array, score_in_runs, to_numpy
+from scorebeam.models.columns.tensors import StringTensor, Values, score_in_runs
 from scorebeam.models.model import Model
 from scorebeam.models.saved_model.model import SavedModel
 from scorebeam.models.saved_model.runtime import tf
@@ -62,9 +62,9 @@ class PredictionLogs(Model):
         return score_in_runs(self._logs, serialized, self._batch_size)
 
     def _logs(self, records: pa.Array) -> pa.RecordBatch:
-        outputs, rows = self._model.run_signature(to_numpy(records)), len(records)
+        outputs, rows = self._model.run_signature(records), len(records)
         for name, tensor in outputs.items():
-            _require(np.shape(tensor)[:1] == (rows,), name, tensor, "a batch dimension")
+            _require(tensor.shape[:1] == (rows,), name, tensor, "a batch dimension")
         if self.method == PREDICT:
             kind, log = _PREDICT_LOG, self._predict_log(records, outputs)
         elif len(self._model.signature_defs) > 1:
@@ -76,7 +76,7 @@ class PredictionLogs(Model):
             log = nested(_EXAMPLE, [records]) + response
         return pa.record_batch([wire.joined(sized(kind, log))], self.output_schema)
 
-    def _results(self, outputs: Mapping[str, Array], rows: int) -> Pieces:
+    def _results(self, outputs: Mapping[str, Any], rows: int) -> Pieces:
         """An InferenceResult for each signature."""
         results = []
         for name, signature in self._model.signature_defs.items():
@@ -86,7 +86,7 @@ class PredictionLogs(Model):
             results += sized(1, nested((1, _SIGNATURE_NAME), [name.encode()]) + result)
         return results
 
-    def _predict_log(self, records: pa.Array, outputs: Mapping[str, Array]) -> Pieces:
+    def _predict_log(self, records: pa.Array, outputs: Mapping[str, Any]) -> Pieces:
         model_spec = sized(_SIGNATURE_NAME, [self._name.encode()])
         record = _tensor_header(tf.string, ()) + sized(_STRING_VAL, [records])
         request = sized(1, model_spec) + sized(2, _map_entry(self._input, record))
@@ -111,7 +111,7 @@ def _check_signature(name: str, signature: Any, among_others: bool) -> None:
     raise RequestError(f'The signature "{name}" {fault}. Choose another, or use Predict.')
 
 
-def _result(method: str, outputs: Mapping[str, Array], rows: int) -> Pieces:
+def _result(method: str, outputs: Mapping[str, Any], rows: int) -> Pieces:
     """A ClassificationResult or a RegressionResult, of one example."""
     if method == REGRESS:
         values = outputs["outputs"]
@@ -121,24 +121,24 @@ def _result(method: str, outputs: Mapping[str, Array], rows: int) -> Pieces:
     shape, one_class = next(iter(outputs.values())).shape, []
     for name, values in outputs.items():
         dtype = object if name == "classes" else np.float32
-        fits = values.dtype == dtype and values.ndim == 2 and values.shape == shape
+        fits = values.dtype == dtype and len(values.shape) == 2 and values.shape == shape
         _require(fits, name, values, "string classes and float32 scores, both [batch, classes]")
         if name == "classes":
-            one_class += sized(1, [wire.strings(values)])
+            one_class += sized(1, [values.items])
         elif values.size:
             one_class += wire.float32(2, values.ravel())
     return sized(1, [wire.repeated(sized(1, one_class), rows)] if shape[1] else [])
 
 
-def _tensor(name: str, values: Array) -> Pieces:
+def _tensor(name: str, values: Values) -> Pieces:
     """A TensorProto of each row, in the fields that `tf.make_tensor_proto` would choose."""
-    rows, kind = len(values), values.dtype.name
+    rows, kind = values.shape[0], values.dtype.name
     _require(kind == "object" or kind in _TYPED_VALUES, name, values, "real numbers or strings")
     header = _tensor_header(tf.as_dtype(values.dtype), values.shape[1:])
     if not values.size:
         return header
-    if kind == "object":
-        return [*header, wire.repeated(sized(_STRING_VAL, [wire.strings(values)]), rows)]
+    if isinstance(values, StringTensor):
+        return [*header, wire.repeated(sized(_STRING_VAL, [values.items]), rows)]
     if values.size > rows and kind not in ("bool", "uint16"):
         return header + sized(_TENSOR_CONTENT, [wire.raw(values)])
     if kind in ("float32", "float64"):
@@ -156,10 +156,10 @@ def _map_entry(key: str, value: Pieces) -> Pieces:
     return sized(1, [key.encode()]) + sized(2, value)
 
 
-def _require(fits: bool, name: str, values: Array, needed: str) -> None:
+def _require(fits: bool, name: str, values: Values, needed: str) -> None:
     if not fits:
         raise RequestError(
-            f'The output "{name}" holds {np.asarray(values).dtype} in the shape '
-            f"{list(np.shape(values))}, but a PredictionLog needs {needed}. "
+            f'The output "{name}" holds {values.dtype} in the shape '
+            f"{list(values.shape)}, but a PredictionLog needs {needed}. "
             "Choose another signature, or use Predict."
         )

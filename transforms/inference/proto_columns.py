@@ -58,10 +58,6 @@ def varints(values: Array) -> pa.Array:
     return _binary(np.append(0, np.cumsum(is_written.sum(axis=1))), data[is_written])
 
 
-def strings(values: Array) -> pa.Array:
-    return pa.array(values.ravel(), pa.large_binary())
-
-
 def repeated(pieces: Pieces, rows: int) -> pa.Array:
     """From a message for each value of a tensor, to those of each row in sequence."""
     items = joined(pieces)
