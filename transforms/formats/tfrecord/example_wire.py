@@ -15,13 +15,21 @@ import numpy.typing as npt
 
 from scorebeam.jit import compiled, compiled_in_place
 from scorebeam.jit.intrinsics import prefetch
-from scorebeam.transforms.formats.buffers import (
+from scorebeam.jit.wire import (
+    BROKEN,
+    DELIMITED,
+    FIXED32,
+    VARINT,
     Bytes,
-    Positions,
     as_int,
+    read_field,
+    read_varint,
+)
+from scorebeam.transforms.formats.buffers import (
+    Positions,
     copy_bytes,
     hash_bytes,
-    read_varint,
+    load32,
     same_bytes,
 )
 
@@ -29,10 +37,8 @@ ABSENT, BYTES, FLOAT, INT64, STEPS, AMBIGUOUS = range(6)
 """STEPS is a feature list, and AMBIGUOUS one that shares its name with a context feature."""
 WHOLE, MALFORMED, HAS_STRAY = range(3)
 
-_VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
-_FIRST, _SECOND = 1 << 3 | _DELIMITED, 2 << 3 | _DELIMITED
-_BROKEN = -1
-_ROWS_AHEAD = 24
+_FIRST, _SECOND = 1 << 3 | DELIMITED, 2 << 3 | DELIMITED
+_ROWS_AHEAD = 64
 
 
 class Names(NamedTuple):
@@ -83,22 +89,22 @@ def locate(data: Bytes, starts: Positions, stops: Positions, names: Names, found
     for row in range(len(starts)):
         at = starts[row]
         while at < stops[row] and states[row] != MALFORMED:
-            tag, entry, at = _field(data, at, stops[row])
+            tag, entry, at = read_field(data, at, stops[row])
             while tag == _FIRST and entry < at:
-                entry_tag, start, entry = _field(data, entry, at)
+                entry_tag, start, entry = read_field(data, entry, at)
                 if entry_tag == _FIRST:
                     name, name_stop, kind, values, values_stop = _entry(data, start, entry)
                     index = _find(data, name, name_stop, names)
-                    if kind == _BROKEN:
-                        tag = _BROKEN
+                    if kind == BROKEN:
+                        tag = BROKEN
                     elif index >= 0:  # Of two entries with one name, the later counts.
                         kinds[index, row] = kind
                         places[index, row, 0], places[index, row, 1] = values, values_stop
                     elif kind != ABSENT:
                         states[row] = HAS_STRAY
-                elif entry_tag == _BROKEN:
-                    tag = _BROKEN
-            if tag == _BROKEN:
+                elif entry_tag == BROKEN:
+                    tag = BROKEN
+            if tag == BROKEN:
                 states[row] = MALFORMED
             has_lists |= tag == _SECOND
     return has_lists
@@ -113,19 +119,19 @@ def locate_lists(
     for row in range(len(starts)):
         at = starts[row]
         while at < stops[row] and states[row] != MALFORMED:
-            tag, entry, at = _field(data, at, stops[row])
+            tag, entry, at = read_field(data, at, stops[row])
             while tag == _SECOND and entry < at and states[row] != MALFORMED:
-                entry_tag, start, entry = _field(data, entry, at)
+                entry_tag, start, entry = read_field(data, entry, at)
                 name = name_stop = steps = steps_stop = 0
                 part_tag = entry_tag
                 while entry_tag == _FIRST and start < entry:
-                    part_tag, content, start = _field(data, start, entry)
+                    part_tag, content, start = read_field(data, start, entry)
                     if part_tag == _FIRST:
                         name, name_stop = content, start
                     elif part_tag == _SECOND:
                         steps, steps_stop = content, start
                 index = _find(data, name, name_stop, names)
-                if part_tag == _BROKEN:
+                if part_tag == BROKEN:
                     states[row] = MALFORMED
                 elif entry_tag == _FIRST and index < 0:
                     states[row] = HAS_STRAY
@@ -142,16 +148,16 @@ def locate_steps(data: Bytes, found: Found, index: int, offsets: Positions, step
     for row in range(len(found.states)):
         at, stop = as_int(found.places[index, row, 0]), as_int(found.places[index, row, 1])
         while found.kinds[index, row] == STEPS and at < stop:
-            tag, start, at = _field(data, at, stop)
+            tag, start, at = read_field(data, at, stop)
             count += tag == _FIRST
             while tag == _FIRST and start < at:
-                list_tag, values, start = _field(data, start, at)
-                if list_tag == _BROKEN:
-                    tag = _BROKEN
+                list_tag, values, start = read_field(data, start, at)
+                if list_tag == BROKEN:
+                    tag = BROKEN
                 elif _holds_values(list_tag):
                     steps.kinds[0, count - 1] = list_tag >> 3
                     steps.places[0, count - 1, 0], steps.places[0, count - 1, 1] = values, start
-            if tag == _BROKEN:
+            if tag == BROKEN:
                 found.states[row] = MALFORMED
         offsets[row + 1] = count
 
@@ -163,73 +169,69 @@ def extract(data: Bytes, found: Found, index: int, kind: int, lists: Lists) -> i
     offsets, numbers, raw = lists
     count = size = offsets[0] = numbers[0] = 0
     for row in range(len(kinds)):
-        prefetch(data, places[min(row + _ROWS_AHEAD, len(kinds) - 1), 0])
+        ahead = min(row + _ROWS_AHEAD, len(kinds) - 1)
+        prefetch(data, places[ahead, 0])
+        prefetch(data, places[ahead, 1] - 1)  # The list may end in the next cache line.
         at, stop = as_int(places[row, 0]), as_int(places[row, 1])
         while kinds[row] == kind and at < stop:
-            tag, start, at = _field(data, at, stop)
+            tag, start, at = read_field(data, at, stop)
             if kind == BYTES and tag == _FIRST:
                 copy_bytes(data, start, at, raw, size)
                 count, size, start = count + 1, size + at - start, at
                 numbers[count] = size
-            elif kind == FLOAT and tag in (_FIRST, 1 << 3 | _FIXED32):
+            elif kind == FLOAT and tag in (_FIRST, 1 << 3 | FIXED32):
                 floats = (at - start) >> 2
-                copy_bytes(data, start, start + 4 * floats, raw, 4 * count)
+                if floats == 1:  # A copy of a known size is one instruction.
+                    copy_bytes(data, start, start + 4, raw, 4 * count)
+                else:
+                    copy_bytes(data, start, start + 4 * floats, raw, 4 * count)
                 count, start = count + floats, start + 4 * floats
-            elif kind == INT64 and tag in (_FIRST, 1 << 3 | _VARINT):
+            elif kind == INT64 and tag in (_FIRST, 1 << 3 | VARINT):
                 while start < at:
                     numbers[count], start = read_varint(data, start, at)
                     count += 1
             elif tag >> 3 != 1:
                 start = at
-            if tag == _BROKEN or start != at:
+            if tag == BROKEN or start != at:
                 states[row] = MALFORMED
         offsets[row + 1] = count
     return count
 
 
 @compiled_in_place
-def _field(data: Bytes, at: int, stop: int) -> tuple[int, int, int]:
-    """The tag of the field at `at`, and the start and stop of its content."""
-    if at + 2 <= stop and data[at] & 0x87 == _DELIMITED and data[at + 1] < 0x80:
-        tag, start, length = as_int(data[at]), at + 2, as_int(data[at + 1])
-    else:
-        tag, start = read_varint(data, at, stop)
-        wire = tag & 7
-        if wire == _DELIMITED:
-            length, start = read_varint(data, start, stop)
-        elif wire == _VARINT:
-            length = read_varint(data, start, stop)[1] - start
-        else:
-            length = 4 if wire == _FIXED32 else 8 if wire == _FIXED64 else -1
-    if tag < 8 or not 0 <= length <= stop - start:
-        return _BROKEN, stop, stop
-    return tag, start, start + length
-
-
-@compiled_in_place
 def _entry(data: Bytes, at: int, stop: int) -> tuple[int, int, int, int, int]:
     """The bounds of a map entry's name, its kind, and the bounds of its list."""
+    # Nearly always it is short, and holds a name and then one list, which fill it exactly.
+    if 6 <= stop - at < 0x80 and data[at] == _FIRST:
+        name_stop = at + 2 + as_int(data[at + 1])
+        size = stop - name_stop - 4
+        if size >= 0:
+            headers = load32(data, name_stop)
+            list_tag = headers >> 16 & 0xFF
+            expected = _SECOND | (size + 2) << 8 | list_tag << 16 | size << 24
+            if headers == expected and list_tag >= _FIRST and _holds_values(list_tag):
+                return at + 2, name_stop, list_tag >> 3, name_stop + 4, stop
     name = name_stop = values = values_stop = 0
     kind = ABSENT
     while at < stop:
-        tag, start, at = _field(data, at, stop)
+        tag, start, at = read_field(data, at, stop)
         if tag == _FIRST:
             name, name_stop = start, at
         while tag == _SECOND and start < at:
-            list_tag, content, start = _field(data, start, at)
-            if list_tag == _BROKEN:
-                tag = _BROKEN
+            list_tag, content, start = read_field(data, start, at)
+            if list_tag == BROKEN:
+                tag = BROKEN
             elif _holds_values(list_tag):
                 kind, values, values_stop = list_tag >> 3, content, start
-        if tag == _BROKEN:
-            kind = _BROKEN
+        if tag == BROKEN:
+            kind = BROKEN
     return name, name_stop, kind, values, values_stop
 
 
 @compiled_in_place
 def _holds_values(tag: int) -> bool:
     """Whether this field of a Feature is one of its three kinds of list."""
-    return tag & 7 == _DELIMITED and tag >> 3 <= INT64
+    return tag & 7 == DELIMITED and tag >> 3 <= INT64
 
 
 @compiled_in_place

@@ -7,11 +7,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from tfx_bsl.coders.sequence_example_coder import SequenceExamplesToRecordBatchDecoder
 
+from scorebeam.jit.wire import Bytes
 from scorebeam.models.columns.conversion import convert
 from scorebeam.models.columns.feature import is_bytes, is_number, item_type
 from scorebeam.models.scoring import BadRow
 from scorebeam.transforms.formats.base import EXAMPLE, DecodedRows, Projection, table_of
-from scorebeam.transforms.formats.buffers import Bytes, Positions, slices, unpack
+from scorebeam.transforms.formats.buffers import Positions, slices, unpack
 from scorebeam.transforms.formats.nesting import retyped
 from scorebeam.transforms.formats.tfrecord import example_wire as wire
 

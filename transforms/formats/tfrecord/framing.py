@@ -5,10 +5,10 @@ import pyarrow as pa
 
 from scorebeam.jit import compiled, compiled_in_place
 from scorebeam.jit.intrinsics import crc32c_step
+from scorebeam.jit.wire import Bytes
 from scorebeam.transforms.formats import signatures
 from scorebeam.transforms.formats.base import MAX_RECORD_BYTES
 from scorebeam.transforms.formats.buffers import (
-    Bytes,
     Positions,
     copy_bytes,
     doubled,

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import pyarrow as pa
 
+from scorebeam.jit.wire import Bytes
 from scorebeam.transforms.formats.base import DecodedRows
-from scorebeam.transforms.formats.buffers import Bytes
 from scorebeam.transforms.formats.damage import Damage
 from scorebeam.transforms.formats.records import RecordBlock, RecordReader
 from scorebeam.transforms.formats.tfrecord import framing
