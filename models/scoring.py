@@ -68,9 +68,10 @@ def score_columns(model: Model, batch: pa.RecordBatch, columns: Mapping[str, str
     bad: dict[int, BadRow] = {}
     labels: dict[str, LabelCounts] = {}
     names = [feature.name for feature in model.features]
-    found = batch.select([columns[name] for name in names if name in columns])
+    bound = [columns[name] for name in names if name in columns]
+    found = batch if bound == batch.schema.names else batch.select(bound)
     if _fit_as_they_are(found.schema.types, model.features):
-        features = found.rename_columns(names)
+        features = found if bound == names else found.rename_columns(names)
     else:
         arrays = []
         for feature in model.features:

@@ -16,11 +16,12 @@ def bind_features(
 ) -> dict[str, str]:
     """Maps feature names to column names, leaving out the features that may be missing."""
     available = set(columns)
+    spaced = [column for column in available if " " in column]
     bound, absent = {}, []
     for feature in features:
         name = bind.get(feature.name, feature.name) if bind else feature.name
-        if feature.underscored and name == feature.name and "_" in name:
-            name = _spelled_with_spaces(name, available)
+        if spaced and feature.underscored and name == feature.name and "_" in name:
+            name = _spelled_with_spaces(name, [*spaced, *available & {name}])
         if name in available:
             bound[feature.name] = name
         elif feature.required or feature.name not in allow_missing:
@@ -30,7 +31,7 @@ def bind_features(
     return bound
 
 
-def _spelled_with_spaces(name: str, columns: set[str]) -> str:
+def _spelled_with_spaces(name: str, columns: list[str]) -> str:
     matches = sorted(column for column in columns if column.replace(" ", "_") == name)
     if len(matches) > 1:
         raise RequestError(
