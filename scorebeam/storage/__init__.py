@@ -7,6 +7,7 @@ import os
 import pkgutil
 import re
 import uuid
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
@@ -22,6 +23,7 @@ Result = TypeVar("Result")
 
 # By name, since each client takes a while to import.
 _STORES = {"gs": "gcs:GcsStore", "s3": "s3:S3Store"}
+_flushing: deque[str] = deque(maxlen=8)
 _DISK = fs.LocalFileSystem()
 
 
@@ -129,10 +131,16 @@ def write_bytes(path: str, *pieces: bytes | pa.Buffer, durable: bool = False) ->
 
 
 def start_flush(path: str) -> None:
-    """Has the disk begin on a file, so that a later `flush` finds little to wait for."""
+    """Has the disk begin on a file, so that a later `flush` finds little to wait for.
+
+    The same advice frees the cached pages of an earlier file, by now written, for the next to use.
+    Fresh pages can cost a virtual machine several times as much as the writing.
+    """
     if not is_remote(path) and hasattr(os, "posix_fadvise"):
-        with contextlib.suppress(OSError), open(path, "rb") as file:  # It is only advice.
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        _flushing.append(path)
+        for advised in {path, _flushing[0]}:
+            with contextlib.suppress(OSError), open(advised, "rb") as file:  # It is only advice.
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def flush(paths: Iterable[str]) -> None:
