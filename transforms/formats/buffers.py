@@ -1,6 +1,6 @@
 """Raw bytes as NumPy sees them, and their passage to and from Arrow."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,13 +8,22 @@ import numpy.typing as npt
 import pyarrow as pa
 
 from scorebeam.jit import compiled, compiled_in_place
+from scorebeam.jit.wire import Bytes as Bytes
+from scorebeam.jit.wire import as_int as as_int
+from scorebeam.jit.wire import read_varint as read_varint
 
-Bytes = npt.NDArray[np.uint8]
 Positions = npt.NDArray[np.int64]
 
 NO_BYTES = np.frombuffer(b"", np.uint8)
-as_int: Callable[[Any], int] = np.int64  # type: ignore[assignment]
-"""Within a kernel, widens to the type that Python's `int` stands for there."""
+
+
+def allocate(count: int, dtype: npt.DTypeLike = np.uint8) -> npt.NDArray[Any]:
+    """Arrow's pool reuses its pages, where a fresh NumPy array would fault each one in."""
+    return np.frombuffer(pa.allocate_buffer(count * np.dtype(dtype).itemsize), dtype)
+
+
+def concatenated(parts: Sequence[Bytes]) -> Bytes:
+    return frozen(np.concatenate(parts, out=allocate(sum(map(len, parts)))))
 
 
 def slices(data: Bytes, starts: Positions, stops: Positions) -> pa.Array:
@@ -52,21 +61,6 @@ def frozen(data: Bytes) -> Bytes:
     view = data.view()
     view.flags.writeable = False
     return view
-
-
-@compiled_in_place
-def read_varint(data: Bytes, at: int, stop: int) -> tuple[int, int]:
-    """The value and the position after it, which is past `stop` if the value is cut short."""
-    value = 0
-    for shift in range(0, 70, 7):
-        if at >= stop:
-            break
-        byte = as_int(data[at])
-        at += 1
-        value |= (byte & 0x7F) << shift
-        if byte < 0x80:
-            return value, at
-    return 0, stop + 1
 
 
 @compiled

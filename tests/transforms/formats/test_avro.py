@@ -1,4 +1,5 @@
 import io
+import random
 from datetime import UTC, date, datetime
 from decimal import Decimal
 
@@ -199,3 +200,40 @@ def test_null_in_a_mixed_union_is_null(tmp_path):
     schema = record("Row", x=["null", "int", "string"])
     rows = read(write(tmp_path / "rows", schema, [{"x": None}, {"x": "a"}])).rows
     assert rows == [{"x": None}, {"x": {"member0": None, "member1": "a"}}]
+
+
+FLAT_VALUES = [
+    ("boolean", lambda rng: rng.random() < 0.5),
+    ("int", lambda rng: rng.choice([0, -1, 63, 64, -(2**31)])),
+    ("long", lambda rng: rng.randrange(-(2**63), 2**63)),
+    ("float", lambda rng: rng.randrange(-999, 999) / 8),
+    ("double", lambda rng: rng.uniform(-1e300, 1e300)),
+    ("string", lambda rng: "é" * rng.choice([0, 1, 32, 200])),
+    ("bytes", lambda rng: rng.randbytes(rng.randrange(3))),
+    ({"type": "enum", "name": "Side", "symbols": ["L", "R"]}, lambda rng: rng.choice("LR")),
+    ({"type": "int", "logicalType": "date"}, lambda rng: date(2026, 3, rng.randrange(1, 32))),
+    (
+        {"type": "bytes", "logicalType": "decimal", "precision": 9, "scale": 2},
+        lambda rng: Decimal(rng.randrange(-999, 999)) / 100,
+    ),
+]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_flat_records_read_as_fastavro_reads_them(tmp_path, seed):
+    rng, fields, columns = random.Random(seed), [], {}
+    count = rng.choice([1, 8, 100])
+    for index, (type_, value) in enumerate(rng.sample(FLAT_VALUES, rng.randrange(1, 11))):
+        type_ = rng.choice([type_, ["null", type_], [type_, "null"]])
+        nulls = rng.choice([0, 0.3, 1]) * isinstance(type_, list)
+        fields.append({"name": f"c{index}", "type": type_})
+        columns[f"c{index}"] = [None if rng.random() < nulls else value(rng) for _ in range(count)]
+    rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+    with (tmp_path / "rows").open("w+b") as file:
+        schema = {"type": "record", "name": "Row", "fields": fields}
+        fastavro.writer(file, schema, rows, rng.choice(["null", "deflate"]), sync_interval=300)
+        file.seek(0)
+        expected = list(fastavro.reader(file))
+    wanted = rng.sample(list(columns), rng.randrange(len(columns)) + 1)
+    found = read(tmp_path / "rows", Needs(forward=tuple(wanted))).rows
+    assert found == [{name: row[name] for name in wanted} for row in expected]

@@ -1,7 +1,7 @@
 """Turns an Avro schema into a program for the kernel, and the kernel's marks into Arrow columns."""
 
 import contextlib
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,21 +9,23 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from scorebeam.jit.wire import Bytes
 from scorebeam.models.columns.conversion import spread
 from scorebeam.models.columns.feature import is_number
 from scorebeam.transforms.formats.as_text import spelled, with_point
 from scorebeam.transforms.formats.avro import wire
 from scorebeam.transforms.formats.base import MAX_NESTING
-from scorebeam.transforms.formats.buffers import NO_BYTES, Bytes, Positions, slices
+from scorebeam.transforms.formats.buffers import NO_BYTES, Positions, allocate, slices
 from scorebeam.transforms.formats.damage import Damage
 
 _MAX_NODES = 100_000
 _MAX_PRECISION = 76
+_MISMATCH = "a block does not match the file's schema"
 _PRIMITIVES = {
     "null": (wire.FIXED, 0),
-    "boolean": (wire.FIXED, 1),
-    "float": (wire.FIXED, 4),
-    "double": (wire.FIXED, 8),
+    "boolean": (wire.NUMBER, 1),
+    "float": (wire.NUMBER, 4),
+    "double": (wire.NUMBER, 8),
     "int": (wire.VARINT, 0),
     "long": (wire.VARINT, 0),
     "enum": (wire.VARINT, 0),
@@ -78,12 +80,14 @@ class AvroColumns:
         """A union of numbers is text if `as_text` names it, or if no number would be exact."""
         fields = dict(zip(self.names, self._root.children, strict=True))
         nodes = self._program([fields[name] for name in wanted])
+        if 0 < len(fields) == len(self.names) and all(map(_as_flat, fields.values())):
+            return _decode_flat(fields, data, rows, wanted)
         counts = np.zeros(len(nodes), np.int64)
         if not wire.walk(data, rows, nodes, counts, np.empty(0, np.int64)):
-            raise Damage("a block does not match the file's schema")
+            raise Damage(_MISMATCH)
         marks, stops = np.empty(counts.sum(), np.int64), np.cumsum(counts)
         wire.walk(data, rows, nodes, stops - counts, marks)
-        by_node = np.split(marks, stops[:-1])
+        by_node = dict(enumerate(np.split(marks, stops[:-1])))
         return {name: _column(fields[name], data, by_node, name in as_text) for name in wanted}
 
     def schema(self) -> pa.Schema:
@@ -145,18 +149,49 @@ def _full_name(name: str, namespace: str | None) -> str:
 def _least_bytes(node: _Node) -> int:
     """What a value takes as it is decoded, however few bytes it has in the file."""
     own = max(map(len, node.schema.get("symbols", ())), default=0)
-    own += node.size if node.kind == wire.FIXED else 0
+    own += node.size if node.kind in (wire.FIXED, wire.NUMBER) else 0
     return 8 + own + (0 if node.kind == wire.ARRAY else sum(map(_least_bytes, node.children)))
 
 
-def _column(node: _Node, data: Bytes, by_node: list[Positions], as_text: bool) -> pa.Array:
+def _as_flat(node: _Node) -> tuple[_Node, int] | None:
+    """A single value's node, and the branch that stands for null in its place, or -1."""
+    null_branch, types = -1, [child.schema["type"] for child in node.children]
+    if node.kind == wire.UNION and len(types) == 2 and "null" in types:
+        null_branch = types.index("null")
+        node = node.children[1 - null_branch]
+    is_single = node.kind in (wire.NUMBER, wire.VARINT, wire.BYTES)
+    return (node, null_branch) if is_single and node.schema.get("symbols") != [] else None
+
+
+def _decode_flat(
+    fields: Mapping[str, _Node], data: Bytes, rows: int, wanted: Collection[str]
+) -> dict[str, pa.Array]:
+    if rows * len(fields) > len(data):  # Each value takes a byte at least.
+        raise Damage(_MISMATCH)
+    flat = {name: found for name, node in fields.items() if (found := _as_flat(node))}
+    program = [[node.kind, node.size, null, name in wanted] for name, (node, null) in flat.items()]
+    kept = [name for name in fields if name in wanted]
+    marks = allocate(len(kept) * rows, np.int64).reshape(len(kept), rows)
+    present = allocate(marks.size, np.bool_).reshape(marks.shape)
+    if not wire.walk_flat(data, np.array(program, np.int64), marks, present):
+        raise Damage(_MISMATCH)
+    columns = {}
+    for name, own, valid in zip(kept, marks, present, strict=True):
+        node = flat[name][0]
+        values = _array(node, data, {node.index: own}, as_text=False)
+        validity = pa.py_buffer(np.packbits(valid, bitorder="little"))
+        columns[name] = pa.Array.from_buffers(values.type, rows, [validity, *values.buffers()[1:]])
+    return columns
+
+
+def _column(node: _Node, data: Bytes, by_node: Mapping[int, Positions], as_text: bool) -> pa.Array:
     try:
         return _array(node, data, by_node, as_text)
     except _Inexact:
         return _array(node, data, by_node, as_text=True)
 
 
-def _array(node: _Node, data: Bytes, by_node: list[Positions], as_text: bool) -> pa.Array:
+def _array(node: _Node, data: Bytes, by_node: Mapping[int, Positions], as_text: bool) -> pa.Array:
     marks, type_ = by_node[node.index], node.schema["type"]
     children = [_array(child, data, by_node, as_text) for child in node.children]
     if node.kind == wire.UNION:
@@ -178,10 +213,12 @@ def _array(node: _Node, data: Bytes, by_node: list[Positions], as_text: bool) ->
         return numbers.cast(logical) if logical.bit_width == numbers.type.bit_width else numbers
     if type_ == "null":
         return pa.nulls(len(marks))
-    if type_ in ("boolean", "float", "double"):
-        dtype = {1: np.uint8, 4: np.float32, 8: np.float64}[node.size]
-        at_every_byte = np.ndarray(max(len(data) - node.size + 1, 0), dtype, data, strides=(1,))
-        return pa.array(at_every_byte[marks] != 0 if type_ == "boolean" else at_every_byte[marks])
+    if type_ == "boolean":
+        return pa.array(marks != 0)
+    if node.kind == wire.NUMBER:
+        bits = allocate(len(marks), f"i{node.size}")
+        bits[:] = marks
+        return pa.array(bits.view(f"f{node.size}"))
     starts, lengths = (marks, node.size) if type_ == "fixed" else (marks >> 32, marks & 0xFFFFFFFF)
     if type_ != "string" and node.schema.get("logicalType") == "decimal":
         precision, scale = node.schema.get("precision", 0), node.schema.get("scale", 0)

@@ -1,16 +1,17 @@
 """Avro container files: a header with the schema, then blocks of rows, each compressed alone."""
 
+import functools
 import json
-import zlib
 from collections.abc import Iterator, Mapping
-from functools import cached_property
 from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from isal import isal_zlib
 
 from scorebeam.errors import RequestError
+from scorebeam.jit.wire import Bytes, read_varint
 from scorebeam.models.columns.feature import is_text, item_type
 from scorebeam.transforms.formats.avro import wire
 from scorebeam.transforms.formats.avro.columns import AvroColumns, UnsupportedSchema
@@ -20,7 +21,8 @@ from scorebeam.transforms.formats.base import (
     DecodedRows,
     table_of,
 )
-from scorebeam.transforms.formats.buffers import Bytes, frozen, read_varint
+from scorebeam.transforms.formats.buffers import concatenated, frozen
+from scorebeam.transforms.formats.caching import cached_property
 from scorebeam.transforms.formats.damage import Damage
 from scorebeam.transforms.formats.records import HEAD_BYTES, RecordBlock, RecordReader
 from scorebeam.wording import setting
@@ -77,7 +79,7 @@ class AvroReader(RecordReader):
             size, at = size + len(pending[-1]), stop + wire.SYNC_BYTES
             is_full = max(size, rows * row_bytes // 2) >= self.options.split_bytes
             if is_full or rows >= MAX_BATCH_ROWS or at == block.consumed:
-                yield self._decode(np.frombuffer(b"".join(pending), np.uint8), rows, sources)
+                yield self._decode(concatenated(pending), rows, sources)
                 pending, size, rows = [], 0, 0
 
     def _decode(self, data: Bytes, rows: int, sources: Mapping[str, str]) -> DecodedRows:
@@ -94,27 +96,27 @@ class AvroReader(RecordReader):
                 )
         return DecodedRows(table_of({name: decoded[own] for name, own in sources.items()}, rows))
 
-    def _decompress(self, data: Bytes) -> bytes | memoryview:
+    def _decompress(self, data: Bytes) -> Bytes:
         """Never makes more than the limit, whatever the block claims."""
         codec, room = self._header.codec, MAX_RECORD_BYTES
         if codec == "null":
-            return data.data
+            return data
         if codec == "deflate":
             try:
-                plain = zlib.decompressobj(wbits=-15).decompress(data.data, room)
-            except zlib.error as error:
+                plain = isal_zlib.decompressobj(wbits=-15).decompress(data.data, room)
+            except isal_zlib.error as error:
                 raise Damage(error) from None
         elif codec == "snappy":
             size = min(max(read_varint(data, 0, len(data))[0], 0), room)
             plain = pa.decompress(data[:-4], size, "snappy", asbytes=True)
-            if zlib.crc32(plain).to_bytes(4, "big") != data[-4:].tobytes():
+            if isal_zlib.crc32(plain).to_bytes(4, "big") != data[-4:].tobytes():
                 raise Damage("a block fails its checksum")
         else:
             stream = pa.CompressedInputStream(pa.BufferReader(data), _STREAM_CODECS[codec])
             plain = b"".join(islice(iter(lambda: stream.read(HEAD_BYTES), b""), room // HEAD_BYTES))
         if len(plain) >= room:
             raise Damage(f"a block is over the limit of {room >> 20} MiB")
-        return plain
+        return np.frombuffer(plain, np.uint8)
 
     @cached_property
     def _header(self) -> _Header:
@@ -124,8 +126,7 @@ class AvroReader(RecordReader):
             codec = entries.get(b"avro.codec", b"null").decode()
             if codec not in _CODECS:
                 raise UnsupportedSchema(f"its codec is {codec}, not one of {', '.join(_CODECS)}")
-            columns = AvroColumns(json.loads(entries[b"avro.schema"]))
-            schema = columns.schema()
+            columns, schema = _parse_schema(entries[b"avro.schema"])
         except UnsupportedSchema as error:
             raise RequestError(
                 f"{self.file.path} cannot be read: {error}. Write the file again without that."
@@ -134,6 +135,13 @@ class AvroReader(RecordReader):
             raise Damage("its header holds no Avro schema") from None
         sync = frozen(head[at : at + wire.SYNC_BYTES].copy())  # A view would keep the whole head.
         return _Header(columns, schema, codec, sync, at + wire.SYNC_BYTES)
+
+
+@functools.lru_cache(4)
+def _parse_schema(text: bytes) -> tuple[AvroColumns, pa.Schema]:
+    """Once for all the files and splits that share it."""
+    columns = AvroColumns(json.loads(text))
+    return columns, columns.schema()
 
 
 def _read_metadata(head: Bytes) -> tuple[dict[bytes, bytes], int]:

@@ -4,12 +4,15 @@ import numpy as np
 import numpy.typing as npt
 
 from scorebeam.jit import compiled, compiled_in_place
+from scorebeam.jit.wire import Bytes, as_int, read_varint
 from scorebeam.transforms.formats.base import MAX_NESTING
-from scorebeam.transforms.formats.buffers import Bytes, Positions, doubled, read_varint
+from scorebeam.transforms.formats.buffers import Positions, doubled, load32
 
-FIXED, VARINT, BYTES, UNION, ARRAY, RECORD = range(6)
+FIXED, NUMBER, VARINT, BYTES, UNION, ARRAY, RECORD = range(7)
 KIND, SIZE, FIRST_CHILD, KEPT = range(4)
-"""A node's columns. SIZE is the width of a FIXED, or the number of children, which are adjacent."""
+"""A node's columns. SIZE is a width in bytes, or the number of children, which are adjacent."""
+NULL_BRANCH = FIRST_CHILD
+"""In a flat record's field: 0 or 1 if it is a union of its type and null, and otherwise -1."""
 
 SYNC_BYTES = 16
 _STEPS_PER_BYTE = 64
@@ -44,6 +47,59 @@ def find_blocks(
     return starts[:count], stops[:count], at, rows, sound
 
 
+@compiled_in_place
+def _read_number(data: Bytes, at: int, size: int) -> tuple[int, int]:
+    """The bits of a boolean, a float or a double."""
+    if at + size > len(data):
+        return 0, at + size
+    bits = as_int(data[np.uint64(at)]) if size == 1 else load32(data, at)
+    return bits | load32(data, at + 4) << 32 if size == 8 else bits, at + size
+
+
+@compiled_in_place
+def walk_flat(
+    data: Bytes, fields: Positions, marks: Positions, present: npt.NDArray[np.bool_]
+) -> bool:
+    """As `walk`, for records of single values or nulls, whose marks need no counting first.
+
+    `marks` and `present` have a row for each kept field, and a column for each record.
+    """
+    at, stop = 0, len(data)
+    for row in range(marks.shape[1]):
+        column = 0
+        for field in range(len(fields)):
+            kind, null_branch, branch = fields[field, KIND], fields[field, NULL_BRANCH], 0
+            if null_branch >= 0:
+                branch, at = _read_short(data, at, stop)
+                if not 0 <= branch <= 1:
+                    return False
+            if branch == null_branch:
+                mark = at << 32 if kind == BYTES else 0
+            elif kind == NUMBER:
+                mark, at = _read_number(data, at, fields[field, SIZE])
+            else:
+                mark, at = _read_short(data, at, stop)
+                if kind == BYTES:
+                    if not 0 <= mark <= stop - at:
+                        return False
+                    mark, at = at << 32 | mark, at + mark
+            if at > stop:
+                return False
+            if fields[field, KEPT]:
+                marks[np.uint64(column), row] = mark
+                present[np.uint64(column), row] = branch != null_branch
+                column += 1
+    return at == stop
+
+
+@compiled_in_place
+def _read_short(data: Bytes, at: int, stop: int) -> tuple[int, int]:
+    """`read_long`, where the number is mostly from 0 to 63."""
+    if at < stop and not data[np.uint64(at)] & 0x81:
+        return as_int(data[np.uint64(at)]) >> 1, at + 1
+    return read_long(data, at, stop)
+
+
 @compiled
 def walk(
     data: Bytes, rows: int, nodes: npt.NDArray[np.int64], cursors: Positions, marks: Positions
@@ -66,6 +122,8 @@ def walk(
             mark = at
             if kind == FIXED:
                 at += size
+            elif kind == NUMBER:
+                mark, at = _read_number(data, at, size)
             elif kind in (VARINT, BYTES, UNION):
                 mark, at = read_long(data, at, stop)
                 if kind != VARINT and not 0 <= mark < (size if kind == UNION else stop - at + 1):
