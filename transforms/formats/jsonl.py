@@ -5,7 +5,6 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import cached_property
 from itertools import groupby, pairwise
 from typing import Any
 
@@ -14,10 +13,12 @@ import pyarrow as pa
 import pyarrow.json as arrow_json
 
 from scorebeam.errors import RequestError
+from scorebeam.jit.wire import Bytes
 from scorebeam.models.columns.feature import is_list, is_number, is_text, item_type
 from scorebeam.models.scoring import BadRow
 from scorebeam.transforms.formats.base import MAX_NESTING, DecodedRows, table_of
-from scorebeam.transforms.formats.buffers import Bytes, Positions
+from scorebeam.transforms.formats.buffers import Positions
+from scorebeam.transforms.formats.caching import cached_property
 from scorebeam.transforms.formats.lines import (
     Dialect,
     frame_lines,
@@ -254,7 +255,8 @@ def _parse_flat(text: bytes, types: dict[str, pa.DataType]) -> pa.Table | bytes 
 
     schema = {name: getattr(polars, _POLARS_TYPES[type_]) for name, type_ in types.items()}
     try:
-        return polars.read_ndjson(text, schema=schema).to_arrow().cast(pa.schema(types))
+        frame = polars.read_ndjson(text, schema=schema).rechunk()  # `to_arrow` would hold the GIL.
+        return frame.to_arrow().cast(pa.schema(types))
     except polars.exceptions.PolarsError as error:
         misfit = re.match("cannot parse '(.+)' ", str(error))
         return misfit[1].encode() if misfit else None

@@ -8,7 +8,8 @@ import numpy as np
 
 from scorebeam.jit import compiled, compiled_in_place
 from scorebeam.jit.intrinsics import SEARCHED_BYTES, bytes_before
-from scorebeam.transforms.formats.buffers import Bytes, Positions, as_int, doubled, frozen
+from scorebeam.jit.wire import Bytes, as_int
+from scorebeam.transforms.formats.buffers import Positions, doubled, frozen
 from scorebeam.transforms.formats.records import RecordBlock
 
 _QUOTE, _BACKSLASH, _LF, _CR, _SPACE, _TAB, _NUL = b'"\\\n\r \t\0'

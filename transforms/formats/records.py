@@ -4,19 +4,36 @@ import codecs
 from abc import abstractmethod
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
 
 from scorebeam import storage
 from scorebeam.errors import RequestError
+from scorebeam.jit.wire import Bytes
 from scorebeam.models.columns.conversion import Mask
-from scorebeam.transforms.formats.base import MAX_RECORD_BYTES, DecodedRows, FileRange, Reader
-from scorebeam.transforms.formats.buffers import NO_BYTES, Bytes, Positions, frozen, joined, slices
+from scorebeam.transforms.formats.base import (
+    MAX_RECORD_BYTES,
+    SMALL_FILE_BYTES,
+    DecodedRows,
+    FileRange,
+    Reader,
+)
+from scorebeam.transforms.formats.buffers import (
+    NO_BYTES,
+    Positions,
+    allocate,
+    frozen,
+    joined,
+    slices,
+)
+from scorebeam.transforms.formats.caching import cached_property
 from scorebeam.transforms.formats.damage import Damage
 from scorebeam.transforms.formats.inflating import InflatingStream
 from scorebeam.wording import setting
+
+Item = TypeVar("Item")
 
 HEAD_BYTES = 2**20
 PARSED_ROWS = 65_536
@@ -83,6 +100,10 @@ class RecordReader(Reader):
         return ranges or [FileRange(self.file)]
 
     def read(self, file_range: FileRange) -> Iterator[DecodedRows]:
+        rows = self.decode(file_range)
+        return _ahead(rows) if self.needs_threads else rows
+
+    def decode(self, file_range: FileRange) -> Iterator[DecodedRows]:
         for first_row, block in self.blocks_of(file_range):
             yield from self.parse(block, first_row)
 
@@ -160,8 +181,15 @@ class RecordReader(Reader):
     def _is_seekable(self) -> bool:
         return not self.file.compression and not self._is_transcoded()
 
+    @cached_property
+    def _content(self) -> pa.Buffer:
+        """A small file is fetched once, however often its first rows are looked at."""
+        with storage.open_file(self.file.path) as file:
+            return file.read_buffer()
+
     def _open(self) -> pa.NativeFile:
-        stream = storage.open_file(self.file.path)
+        is_small = self.file.size <= SMALL_FILE_BYTES
+        stream = pa.BufferReader(self._content) if is_small else storage.open_file(self.file.path)
         if self.file.compression == "gzip":
             stream = InflatingStream(stream)
         elif self.file.compression:
@@ -174,8 +202,7 @@ class RecordReader(Reader):
 
     def _read(self, stream: pa.NativeFile, size: int, after: Bytes = NO_BYTES) -> Bytes:
         kept = len(after)
-        # Arrow's pool reuses its pages, where a fresh NumPy array would fault each one in.
-        data = np.frombuffer(pa.allocate_buffer(kept + size), np.uint8)
+        data = allocate(kept + size)
         data[:kept] = after
         try:
             return frozen(data[: kept + stream.readinto(data[kept:])])
@@ -183,10 +210,10 @@ class RecordReader(Reader):
             raise self.not_text() from None
 
 
-def _ahead(blocks: Iterator[tuple[int, RecordBlock]]) -> Iterator[tuple[int, RecordBlock]]:
-    """Unpacks the next block while this one is in use."""
+def _ahead(items: Iterator[Item]) -> Iterator[Item]:
+    """Another thread makes the next item while this one is in use."""
     with ThreadPoolExecutor(1) as pool:
-        coming = pool.submit(next, blocks, None)
+        coming = pool.submit(next, items, None)
         while found := coming.result():
-            coming = pool.submit(next, blocks, None)
+            coming = pool.submit(next, items, None)
             yield found

@@ -171,25 +171,28 @@ def scan_files(fragments: Sequence[Fragment], needs: Needs, options: ReadOptions
         *sampled,
     ]
     by_schema: dict[pa.Schema, str] = {}
-    for path, schema in zip(paths, storage.each(lambda p: _schema(readers[p]), paths), strict=True):
+    # Each reader is let go at once, since it may keep its file's first bytes.
+    schemas = storage.each(lambda path: _schema(readers.pop(path)), paths)
+    for path, schema in zip(paths, schemas, strict=True):
         by_schema.setdefault(schema, path)
 
     offered, seen = {}, set[str]()
     for schema, path in by_schema.items():
         own = dict(zip(schema.names, schema.types, strict=True))
-        if not readers[path].has_schema:
+        format = files[path].format
+        if not reader_class(format).has_schema:
             seen |= own.keys()
-        if readers[path].file.format == "tfrecord":
+        if format == "tfrecord":
             own = {name: example_type(name, own[name], needs, options) for name in own}
         constants = files[path].constants.items()
         offered[path] = own | {n: as_scalar(value).type for n, value in constants if n not in own}
-        if readers[path].has_schema:
+        if reader_class(format).has_schema:
             check_columns(path, offered[path].keys(), needs)
 
     loose = draft
     if schemaless:
         names = seen.union(*(offered.get(path, ()) for path in sampled))
-        saw_all = sampled == schemaless and all(_is_small(readers[p].file) for p in sampled)
+        saw_all = sampled == schemaless and all(_is_small(files[p].address.file) for p in sampled)
         loose = _check_sample(sampled[0], names, saw_all, needs, options)
     carried = carried_schema(offered, needs, options, settle=bool(schemaless))
     types = dict(zip(carried.names, carried.types, strict=True))

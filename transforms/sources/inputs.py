@@ -3,7 +3,7 @@
 import functools
 import os
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from scorebeam import storage
@@ -31,7 +31,7 @@ def find_inputs(
     marker: str | None = None,
 ) -> Listing:
     """Each file once, in order of path. Nothing under `exclude`, the job's output, is listed."""
-    resolve = functools.cache(storage.resolved)
+    resolve = _resolver()
     output = f"{resolve(exclude)}/" if exclude else None
     found: Entries = {}
     skipped, seen, listed = set[str](), set[str](), set[str]()
@@ -74,6 +74,19 @@ def find_inputs(
         else:
             files.append(InputFile(path, found[path].size, found[path].mtime_ns or 0, *kind))
     return Listing(files, sorted(map(printable, skipped - {file.path for file in files})))
+
+
+def _resolver() -> Callable[[str], str]:
+    """As `storage.resolved`, but each folder's links are followed once for all of its files."""
+
+    @functools.cache
+    def resolve(path: str) -> str:
+        folder, _, name = path.rpartition("/")
+        if storage.is_remote(path) or not folder or os.path.islink(path):
+            return storage.resolved(path)
+        return os.path.join(resolve(folder), name)
+
+    return resolve
 
 
 def _stray_results(expansion: Expansion, files: Collection[str], holds_output: bool) -> set[str]:

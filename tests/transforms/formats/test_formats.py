@@ -7,6 +7,7 @@ import json
 import os
 import subprocess
 import sys
+import threading
 import zlib
 from datetime import UTC, date, datetime
 from decimal import Decimal
@@ -19,8 +20,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from scorebeam import RequestError
-from scorebeam.transforms.formats import INPUT_FORMATS
+from scorebeam import RequestError, storage
+from scorebeam.transforms.formats import INPUT_FORMATS, open_reader
+from scorebeam.transforms.formats.base import FileRange, InputFile, Projection, ReadOptions
 from scorebeam.transforms.formats.csv.spreadsheet import defuse
 from scorebeam.transforms.formats.encoding.encoders import ENCODERS, encode_csv
 from scorebeam.transforms.formats.records import HEAD_BYTES
@@ -251,3 +253,24 @@ def test_spreadsheet_safe_csv_has_no_formula_and_plain_csv_changes_nothing():
     assert list(safe["'=name"]) == [*("'" + cell for cell in cells[:6]), "-5", "fine"]
     assert set(safe.score) == {-1.5}
     assert list(pd.read_csv(io.BytesIO(encode_csv(batch)))["=name"]) == cells
+
+
+@pytest.mark.parametrize("format", STREAMS)
+def test_small_files_are_fetched_once_each_and_at_the_same_time(tmp_path, monkeypatch, format):
+    paths, opened, both = [tmp_path / "a", tmp_path / "b"], [], threading.Barrier(2, timeout=20)
+
+    def open_file(path):
+        opened.append(path)
+        both.wait()
+        return pa.OSFile(path)
+
+    def rows(path):
+        path.write_bytes(encode(make_rows(9), format))
+        file = InputFile(str(path), path.stat().st_size, 0, format, None)
+        projection = Projection(features={"age": pa.float64()})
+        found = open_reader(file, projection, ReadOptions()).read(FileRange(file))
+        return sum(decoded.table.num_rows for decoded in found)
+
+    monkeypatch.setattr(storage, "open_file", open_file)
+    assert storage.concurrently(rows, paths) == [9, 9]
+    assert sorted(opened) == list(map(str, paths))

@@ -1,12 +1,12 @@
 """The records of a CSV file, each of which is surely one row."""
 
 import re
-from functools import cached_property
 
 import pyarrow as pa
 
 from scorebeam.errors import RequestError
-from scorebeam.transforms.formats.buffers import Bytes
+from scorebeam.jit.wire import Bytes
+from scorebeam.transforms.formats.caching import cached_property
 from scorebeam.transforms.formats.csv.layout import (
     Layout,
     fields_per_row,

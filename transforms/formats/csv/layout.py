@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
-from scorebeam.transforms.formats.buffers import Bytes
+from scorebeam.jit.wire import Bytes
 from scorebeam.transforms.formats.lines import (
     Dialect,
     frame_lines,

@@ -3,7 +3,6 @@
 import contextlib
 import re
 from collections.abc import Iterator
-from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +14,7 @@ from scorebeam.models.columns.conversion import DATABASE_NULL, Mask, as_mask, sp
 from scorebeam.models.columns.feature import is_number, item_type
 from scorebeam.models.scoring import BadRow, shown
 from scorebeam.transforms.formats.base import DecodedRows, FileRange, tidied_column
+from scorebeam.transforms.formats.caching import cached_property
 from scorebeam.transforms.formats.csv.file import SAMPLE_ROWS, CsvFile
 from scorebeam.transforms.formats.csv.layout import (
     find_decimal_mark,
@@ -42,11 +42,12 @@ class CsvReader(CsvFile):
         self.select(self._names)
         return pa.schema((name, pa.string()) for name in self._names)
 
-    def read(self, file_range: FileRange) -> Iterator[DecodedRows]:
+    def decode(self, file_range: FileRange) -> Iterator[DecodedRows]:
         """Holds each part back until the next is found, since the last may end in a footer."""
         last = None
         for first_row, block in self.blocks_of(file_range):
-            yield DecodedRows(pa.table({}), empty_rows=block.empty_rows)
+            if block.empty_rows:
+                yield DecodedRows(pa.table({}), empty_rows=block.empty_rows)
             for index, part in enumerate(without_escapes(block, self.dialect).parts(PARSED_ROWS)):
                 if last:
                     yield from self.parse(*last)

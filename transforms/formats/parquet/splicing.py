@@ -15,8 +15,15 @@ import pyarrow as pa
 
 from scorebeam import storage
 from scorebeam.jit import compiled, compiled_in_place
+from scorebeam.jit.wire import Bytes
 from scorebeam.transforms.formats.base import InputFile, Reader
-from scorebeam.transforms.formats.buffers import Bytes, Positions, copy_bytes, frozen, load32
+from scorebeam.transforms.formats.buffers import (
+    Positions,
+    allocate,
+    concatenated,
+    copy_bytes,
+    load32,
+)
 from scorebeam.transforms.formats.damage import reading
 from scorebeam.transforms.formats.parquet.footer import range_index
 from scorebeam.transforms.formats.parquet.reader import OpenedFile
@@ -114,8 +121,8 @@ def _read(data: Bytes, run: Sequence[_Footer], reader: Reader) -> pa.Table | Non
 def _fetch(files: Sequence[InputFile]) -> tuple[Bytes, list[_Footer | None]]:
     contents = storage.each(_content, [file.path for file in files])
     bounds = np.cumsum([0, *map(len, contents)])
-    data = frozen(np.concatenate(contents, out=_allocate(bounds[-1])))
-    moved, footers = _allocate(2 * bounds[-1]), list[_Footer | None]()
+    data = concatenated(contents)
+    moved, footers = allocate(2 * bounds[-1]), list[_Footer | None]()
     for file, facts in zip(files, _relocate(data, bounds, moved).tolist(), strict=True):
         head_start, head_stop, tail_start, tail_stop, start, stop, groups, rows, size = facts
         head, tail = data[head_start:head_stop].tobytes(), data[tail_start:tail_stop].tobytes()
@@ -131,10 +138,6 @@ def _fetch(files: Sequence[InputFile]) -> tuple[Bytes, list[_Footer | None]]:
 def _content(path: str) -> Bytes:
     with reading(path), storage.open_file(path) as file:
         return np.frombuffer(file.read_buffer(), np.uint8)
-
-
-def _allocate(size: int) -> Bytes:
-    return np.frombuffer(pa.allocate_buffer(size), np.uint8)
 
 
 @functools.lru_cache(64)

@@ -3,7 +3,8 @@
 import numpy as np
 
 from scorebeam.jit import compiled_in_place
-from scorebeam.transforms.formats.buffers import Bytes, Positions, as_int, read_varint
+from scorebeam.jit.wire import Bytes, as_int, read_varint
+from scorebeam.transforms.formats.buffers import Positions
 
 PATH, START, STOP, _PARENT, _ITEMS, _LAST = range(6)
 COLUMNS = 6
