@@ -69,7 +69,8 @@ def _is_self_contained(settings: RunnerSettings) -> bool:
 class _Inheritance(NamedTuple):
     """What a child takes from its parent once, and so has to be replaced for."""
 
-    folder: str
+    folder: tuple[int, int]
+    """The current one, by its device and inode, since a name can pass to another."""
     environment: dict[str, str]
     import_path: list[str]
     user: int
@@ -78,8 +79,8 @@ class _Inheritance(NamedTuple):
     @classmethod
     def now(cls) -> "_Inheritance":
         os.umask(umask := os.umask(0o077))  # It can be read only by setting it.
-        environment = os.environ | {"TMPDIR": tempfile.gettempdir()}
-        return cls(os.getcwd(), environment, list(map(str, sys.path)), os.geteuid(), umask)
+        here, import_path = os.stat("."), list(map(str, sys.path))
+        return cls((here.st_dev, here.st_ino), dict(os.environ), import_path, os.geteuid(), umask)
 
 
 class _Child:
@@ -100,7 +101,7 @@ class _Child:
         loggers = [logging.root, *logging.root.manager.loggerDict.values()]
         levels = {each.name: each.level for each in loggers if isinstance(each, logging.Logger)}
         try:
-            self.connection.send((job, settings, levels))
+            self.connection.send((job, settings, levels, tempfile.tempdir))
             while not isinstance(message := self.connection.recv(), dict | Exception):
                 if not isinstance(message, logging.LogRecord):
                     warnings.warn_explicit(*message)

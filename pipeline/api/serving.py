@@ -5,17 +5,20 @@ import gc
 import logging
 import os
 import pickle
+import tempfile
 import threading
 import traceback
 import warnings
 from collections.abc import Callable
 from logging.handlers import QueueHandler
 from multiprocessing.connection import Connection
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any
 
 from scorebeam.errors import ScorebeamError
 from scorebeam.pipeline.lifecycle import startup
+
+_IDLE_SECONDS = 0.5
 
 
 def serve(descriptor: int) -> None:
@@ -23,13 +26,11 @@ def serve(descriptor: int) -> None:
     parent = _Parent(Connection(descriptor))
     logging.root.addHandler(QueueHandler(parent))  # type: ignore[arg-type]
     warnings.showwarning = parent.warn
-    for job, settings, levels in iter(parent.requests.get, None):
+    for job, settings, levels, tempdir in iter(parent.next_request, None):
+        tempfile.tempdir = tempdir
         for name, level in levels.items():
             logging.getLogger(name).setLevel(level)
         parent.put_nowait(_outcome(job, settings))
-        tidying = threading.Timer(0.2, _give_back_memory)  # A script that ends now need not wait.
-        tidying.daemon = True
-        tidying.start()
     gc.freeze()
 
 
@@ -55,10 +56,19 @@ def _give_back_memory() -> None:
 class _Parent:
     def __init__(self, connection: Connection) -> None:
         self._connection, self._sending = connection, threading.RLock()
-        self.requests: SimpleQueue[Any] = SimpleQueue()
+        self._requests: SimpleQueue[Any] = SimpleQueue()
         threading.Thread(target=self._listen, daemon=True).start()
 
+    def next_request(self) -> Any:
+        """None when the parent is done. A script that ends at once need not wait for tidying."""
+        try:
+            return self._requests.get(timeout=_IDLE_SECONDS)
+        except Empty:
+            _give_back_memory()
+            return self._requests.get()
+
     def put_nowait(self, message: object) -> None:
+        """Named as a `QueueHandler` expects."""
         with self._sending:
             self._connection.send(message)
 
@@ -68,7 +78,7 @@ class _Parent:
     def _listen(self) -> None:
         try:
             while request := self._connection.recv():
-                self.requests.put(request)
+                self._requests.put(request)
         except (EOFError, ConnectionError):  # The parent was killed, so nobody wants the result.
             os._exit(1)
-        self.requests.put(None)
+        self._requests.put(None)
