@@ -51,7 +51,7 @@ def compile_predictor(estimator: Any, matrix: StepColumns, work: Compilation) ->
         predictor = _isolation(final, matrix, work)
     elif head := _linear_head(final):
         predictor = _with_head(_linear(final, matrix, work), head)
-    elif (trees := trees_of(final, ModelOptions())) and _reads_numbers_on_kernel(trees):
+    elif (trees := trees_of(final, ModelOptions())) and trees.forest and _is_foldable(trees):
         columns = tree_columns(final, trees.features, matrix, work)
         predictor = TreePredictor(trees, FoldedForest(trees.forest, columns, work))
     else:
@@ -63,8 +63,9 @@ def compile_predictor(estimator: Any, matrix: StepColumns, work: Compilation) ->
     return predictor
 
 
-def _reads_numbers_on_kernel(trees: ImportedTrees) -> bool:
-    return bool(trees.forest and not trees.probe_labels and Engine(trees).kernel)
+def _is_foldable(trees: ImportedTrees) -> bool:
+    """The steps give numbers, so a model that reads labels is not."""
+    return not trees.probe_labels and Engine(trees).kernel is not None
 
 
 class TreePredictor:

@@ -16,5 +16,6 @@ leaves are a `value` of shape [nodes, width]. Multiply a tree's weight into its 
 
 Each of `importers/` returns `ImportedTrees`: the forest, its `TreeHead`, its `Library`, and what it
 did not know. From these an `Engine` decides whether `kernels/` or the library scores, which is the
-only fallback, and `TreeModel` makes that a `Model`.
+only fallback, and `TreeModel` makes that a `Model`. Where a forest is slow to prepare, a
+`DeferredKernel` leaves the first rows to the library.
 """

@@ -5,7 +5,7 @@ key, each of which says whether the row goes right at one split.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -64,10 +64,10 @@ def _home(key: int, size: int) -> np.uint64:
 @compiled_in_place
 def _fill(table: Array, usual: int, keys: Array, flips: Array) -> None:
     """A key takes the first free slot from its home on. A free slot holds the usual flags."""
-    for slot in range(len(table)):
-        table[slot].key, table[slot].flags = NO_KEY, usual
+    for free in table:
+        free.key, free.flags = NO_KEY, usual
     for index in range(len(keys)):
-        slot = np.int64(_home(keys[index], len(table)))
+        slot: Any = np.int64(_home(keys[index], len(table)))
         while table[slot].key != NO_KEY and table[slot].key != keys[index]:
             slot = slot + 1 if slot + 1 < len(table) else 0
         table[slot].key = keys[index]

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from scorebeam.jit import compiled
 from scorebeam.jit.intrinsics import pointer
+from scorebeam.models.columns.conversion import as_mask
 from scorebeam.models.trees.forest import Array
 from scorebeam.models.trees.inputs import flat_array
 
@@ -19,21 +20,24 @@ Word = Any
 _K0, _K1 = np.uint64(0xC3A5C85C97CB3127), np.uint64(0xB492B66FBE98F273)
 _K2, _K3 = np.uint64(0x9AE16A3B2F90404F), np.uint64(0xC949D7C7509E6557)
 _PAIRING = np.uint64(0x9DDFEA08EB382D69)
+_OF_NOTHING = int(_K2.astype(np.int32))
 
 
 def hash_labels(labels: pa.Array) -> pa.Array:
     """As int32, of text or bytes, plain or in a dictionary. A null has the hash of ""."""
     if pa.types.is_dictionary(labels.type):
         hashes = hash_labels(labels.dictionary).take(labels.indices)
-    else:
-        labels = labels if labels.type == pa.binary() else labels.cast(pa.string())
-        validity, offsets, data = labels.buffers()
-        values = np.empty(labels.offset + len(labels), np.int32)
-        if len(labels):
-            _hash_each(offsets.address, data.address if data else 0, labels.offset, values)
-        buffers = [validity, pa.py_buffer(values)]
-        hashes = pa.Array.from_buffers(pa.int32(), len(labels), buffers, offset=labels.offset)
-    return hashes.fill_null(int(_K2.astype(np.int32))) if hashes.null_count else hashes
+        return hashes.fill_null(_OF_NOTHING) if hashes.null_count else hashes
+    values = np.full(len(labels), _OF_NOTHING, np.int32)
+    if labels.null_count < len(labels):
+        _, offsets, data = labels.buffers()
+        offset_type = np.int64 if labels.type == pa.large_string() else np.int32
+        ends = np.frombuffer(offsets, offset_type, labels.offset + len(labels) + 1)
+        ends.flags.writeable = False  # As it is for some arrays, and Numba compiles for each kind.
+        _hash_each(ends[labels.offset :], data.address if data else 0, values)
+        if labels.null_count:
+            values[as_mask(labels.is_null())] = _OF_NOTHING
+    return flat_array(values)
 
 
 def labels_with(hashes: Array) -> pa.Array:
@@ -50,9 +54,8 @@ def labels_with(hashes: Array) -> pa.Array:
 
 
 @compiled
-def _hash_each(offsets: int, data: int, first: int, hashes: Array) -> None:
-    ends = pointer(offsets, np.int32)
-    for row in range(first, len(hashes)):
+def _hash_each(ends: Array, data: int, hashes: Array) -> None:
+    for row in range(len(hashes)):
         start, end = data + ends[row], data + ends[row + 1]
         hashes[row] = _hash_short(start, end) if end - start <= 32 else _hash_long(start, end)
 

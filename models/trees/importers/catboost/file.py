@@ -30,6 +30,11 @@ class CounterKind(IntEnum):
     FLOAT_TARGET_MEAN = 3
     COUNTER = 4
     FEATURE_FREQUENCY = 5
+    UNKNOWN = -1
+
+    @classmethod
+    def _missing_(cls, value: object) -> "CounterKind":
+        return cls.UNKNOWN
 
     @property
     def is_mean(self) -> bool:
@@ -147,7 +152,7 @@ class CbmFile:
             size, position = self._size_at(position)
             table = CounterTable(_Record.at(self._bytes, position))
             tables[table.name], position = table, position + size
-        return tables
+        return {name: table for name, table in tables.items() if name.kind != CounterKind.UNKNOWN}
 
     def _size_at(self, position: int) -> tuple[int, int]:
         """A size, and the position after it."""

@@ -31,7 +31,7 @@ from scorebeam.models.trees.importers.catboost.trees import as_forest, fits_kern
 from scorebeam.models.trees.importers.features import feature_names
 from scorebeam.models.trees.kernels.columns import READABLE_TYPES
 from scorebeam.models.trees.library import Library, Quantity
-from scorebeam.models.trees.tree_model import TreeModel, choose_rounds, parsing
+from scorebeam.models.trees.tree_model import TreeModel, choose_rounds, forest_if_readable, parsing
 
 _NEWEST_TESTED = "1.2"
 _BINARY_LOSSES = {"Logloss", "CrossEntropy", "Focal"}
@@ -118,8 +118,8 @@ def _import(booster: Any, file: CbmFile, options: ModelOptions) -> _Read:
     )
 
     def with_forest() -> ImportedTrees:
-        with parsing():
-            return replace(trees, forest=as_forest(booster, file), library=oracle)
+        forest = forest_if_readable(lambda: as_forest(booster, file), unknown)
+        return replace(trees, forest=forest, library=oracle)
 
     # A class that training never met has no trees, and a margin of -inf.
     fits = file.outputs == library.outputs and fits_kernel(booster, file)

@@ -151,6 +151,15 @@ def test_the_check_notices_a_misread_counter(tmp_path, trained, monkeypatch):
     assert model.predict(frame)["margin"].to_pylist() == trained.predict(frame).tolist()
 
 
+def test_a_kind_of_counter_from_a_later_release_is_left_to_it(tmp_path, trained, monkeypatch):
+    monkeypatch.setattr(importer, "_NEWEST_TESTED", "1.1")
+    monkeypatch.delitem(CounterKind._value2member_map_, CounterKind.COUNTER)
+    trained.save_model(str(tmp_path / "model"))
+    model, frame = scorebeam.load_model(tmp_path / "model", outputs=["margin"]), customers(8)[0]
+    assert model.describe()["engine"] == "catboost"
+    assert model.predict(frame)["margin"].to_pylist() == trained.predict(frame).tolist()
+
+
 @pytest.mark.parametrize("classes", [0, 2, 3])
 @pytest.mark.parametrize(
     "options",
