@@ -1,6 +1,7 @@
 """Training 100 trees of depth 6 on every core, from rows in memory to a saved model.
 
-Each library bins the data within the timing, and takes it in the layout that suits it.
+Each library bins the data within the timing, and takes it in the layout that suits it. All take
+steps of the same size, which for several classes needs different learning rates.
 """
 
 import tempfile
@@ -55,6 +56,11 @@ def make_rows(rows, numeric, categorical, classes):
     return np.hstack([numbers, codes], dtype=np.float32), y
 
 
+def xgboost_rate(classes):
+    """LightGBM multiplies softmax hessians by k / (k - 1). XGBoost and scorebeam double them."""
+    return RATE if classes == 2 else RATE * 2 * (classes - 1) / classes
+
+
 def with_scorebeam(x, y, numeric, classes, path):
     def table(x):
         return pa.table({f"f{index}": column for index, column in enumerate(x.T)})
@@ -64,7 +70,7 @@ def with_scorebeam(x, y, numeric, classes, path):
         return np.array(scores.to_pylist(), np.float32)
 
     rows = table(x).append_column("y", pa.array(y))
-    settings = {"num_trees": TREES, "max_depth": DEPTH, "learning_rate": RATE}
+    settings = {"num_trees": TREES, "max_depth": DEPTH, "learning_rate": xgboost_rate(classes)}
     settings |= {"categorical": rows.schema.names[numeric:]}
 
     def fit():
@@ -75,7 +81,7 @@ def with_scorebeam(x, y, numeric, classes, path):
 
 
 def with_xgboost(x, y, numeric, classes, path):
-    settings = {"max_depth": DEPTH, "eta": RATE, "nthread": usable_cores()}
+    settings = {"max_depth": DEPTH, "eta": xgboost_rate(classes), "nthread": usable_cores()}
     settings |= {"objective": "binary:logistic"}
     if classes > 2:
         settings |= {"objective": "multi:softprob", "num_class": classes}
