@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from scorebeam.jit import compiled
 from scorebeam.models.boosting import sampling
 from scorebeam.models.boosting.binning import Bins
 from scorebeam.models.boosting.config import LearnerConfig
@@ -68,7 +69,8 @@ class Shard:
         self._margins = np.repeat(base_margin[:, None], self.rows, axis=1)
         self._gradients = np.empty((*self._margins.shape, 2), np.float32)
 
-    def differentiate(self, config: LearnerConfig, attempt: int) -> None:
+    def differentiate(self, config: LearnerConfig, attempt: int) -> Array:
+        """Gives each output's sum of squared gradients and its sum of hessians."""
         for block in self._blocks:
             weights = None if self._weights is None else self._weights[block]
             if config.row_fraction < 1:
@@ -80,6 +82,7 @@ class Shard:
                     self._gradients[:, block, half] = (
                         values if weights is None else values * weights
                     )
+        return np.array([_moments(own) for own in self._gradients])
 
     def histograms(self, output: int, nodes: Array) -> Array:
         order, ranges = self._partition.order, self._partition.ranges[nodes]
@@ -126,3 +129,12 @@ class Shard:
             some = column[block] if vocabulary is None else pc.index_in(column[block], vocabulary)
             numbers[block] = some.to_numpy()
         return numbers
+
+
+@compiled
+def _moments(gradients: Array) -> tuple[float, float]:
+    squares = hessians = 0.0
+    for row in range(len(gradients)):
+        squares += np.float64(gradients[row, 0]) ** 2
+        hessians += gradients[row, 1]
+    return squares, hessians

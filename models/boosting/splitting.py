@@ -6,8 +6,8 @@ import numpy as np
 
 from scorebeam.errors import DataError
 from scorebeam.jit import compiled
-from scorebeam.models.boosting.binning import Bins
-from scorebeam.models.boosting.categories import sort_categories
+from scorebeam.models.boosting.binning import FIRST_BIN, Bins
+from scorebeam.models.boosting.categories import charge_for_sets, sort_categories
 from scorebeam.models.boosting.config import LearnerConfig
 from scorebeam.models.boosting.pool import ALONE, Pool
 from scorebeam.models.trees.forest import Array
@@ -29,31 +29,32 @@ class Splits(NamedTuple):
 
 
 def find_splits(
-    histograms: Array, bins: Bins, features: Array, config: LearnerConfig, pool: Pool = ALONE
+    histograms: Array,
+    bins: Bins,
+    features: Array,
+    config: LearnerConfig,
+    pool: Pool = ALONE,
+    dispersion: float = 0.0,
 ) -> Splits:
-    """Takes histograms of shape [nodes, outputs, bins, 2], and the features that may be used."""
+    """Takes histograms of shape [nodes, outputs, bins, 2], and the features that may be used.
+
+    `dispersion` is the rows' squared gradients over their hessians, and so the scale of the gains
+    that chance gives.
+    """
     require_finite(histograms[:, :, : bins.starts[1]])
     nodes, outputs = histograms.shape[:2]
-    categorical = features[bins.categories[features] > 0]
-    ranks = np.zeros((nodes, bins.starts[-1] if len(categorical) else 0), np.uint16)
-    choices, gain = np.full((nodes, 3), -1), np.zeros(nodes)
-    sums = np.zeros((nodes, 2, outputs, 2))
+    feature, cut, gain = np.full(nodes, -1), np.zeros(nodes, np.int64), np.zeros(nodes)
+    goes_right, sums = np.zeros((nodes, bins.widest), bool), np.zeros((nodes, 2, outputs, 2))
     penalties = float(config.l1), float(config.l2), float(config.min_node_weight)
+    layout = bins.starts, bins.categories, features
 
     def search(some: slice) -> None:
-        own = ordered = histograms[some]
-        if len(categorical):
-            ordered = own.copy()
-            sort_categories(own, bins.starts, categorical, penalties[1], ordered, ranks[some])
-        scratch = np.empty((outputs, 2, bins.widest)), np.empty((2, bins.widest))
-        results = choices[some], gain[some], sums[some]
-        _search(ordered, bins.starts, features, penalties, *scratch, *results)
+        results = feature[some], cut[some], goes_right[some], gain[some], sums[some]
+        _search(histograms[some], *layout, penalties, float(dispersion), *results)
 
     pool.over_nodes(search, histograms)
-    feature, cut, missing_right = choices.T
-    threshold = bins.edges[feature, np.where(bins.categories[feature], 0, cut)]
-    goes_right = _sides(bins, feature, cut, missing_right, ranks)
-    feature = np.where(gain > config.tree_complexity, feature, -1)
+    threshold = bins.edges[feature, cut]
+    feature[gain <= config.tree_complexity] = -1
     return Splits(feature, threshold, goes_right, gain, sums)
 
 
@@ -64,60 +65,69 @@ def require_finite(sums: Array) -> None:
         )
 
 
-def _sides(bins: Bins, feature: Array, cut: Array, missing_right: Array, ranks: Array) -> Array:
-    """A category that a node lacks goes with the missing values, as one that no node saw will."""
-    places = np.tile(np.arange(bins.widest), (len(feature), 1))
-    for node in np.flatnonzero(bins.categories[feature] * (feature >= 0)):
-        own = ranks[node, bins.starts[feature[node]] : bins.starts[feature[node] + 1]]
-        places[node, : len(own)] = own
-    return np.where(places, places > cut[:, None], missing_right[:, None] > 0)
-
-
 @compiled
 def _search(
     histograms: Array,
     starts: Array,
+    categories: Array,
     features: Array,
     penalties: tuple[float, float, float],
-    running: Array,
-    scratch: Array,
-    choices: Array,
+    dispersion: float,
+    chosen: Array,
+    cuts: Array,
+    goes_right: Array,
     gains: Array,
     sums: Array,
 ) -> None:
-    """A choice is a feature, the last bin that goes left, and whether missing values go right."""
-    scores = scratch[0]
+    """A cut is the last place in a feature's order of bins that goes left."""
+    widest = goes_right.shape[1]
+    running, scores = np.empty((histograms.shape[1], 2, widest)), np.empty(widest)
+    weights, log_factorials = np.empty(widest), np.zeros(widest)
+    for count in range(2, categories.max() + 1):
+        log_factorials[count] = log_factorials[count - 1] + np.log(count)
+    ascending, by_value = np.arange(widest), np.arange(widest)
     for node in range(len(histograms)):
         histogram, best, unsplit = histograms[node], -1.0, 0.0
         for feature in features:
-            start, last = starts[feature], starts[feature + 1] - starts[feature] - 1
-            has_missing = _accumulate(histogram, start, last, running)
+            start, count = starts[feature], categories[feature]
+            order, last, present = ascending, starts[feature + 1] - start - 1, 0
+            if count:
+                present = sort_categories(
+                    histogram, start + FIRST_BIN, count, penalties[1], by_value
+                )
+                order, last = by_value, FIRST_BIN + present - 1
+            has_missing = _accumulate(histogram, start, order, last, running)
             if best < 0:
-                for output in range(len(running)):
-                    unsplit += _score(running[output, 0, last], running[output, 1, last], penalties)
-                best = unsplit
+                best = unsplit = _total_score(running[:, :, last], penalties)
             for missing_right in range(1 + has_missing):
-                _score_cuts(running, last, missing_right, penalties, scores, scratch[1])
+                _score_cuts(running, last, missing_right, penalties, scores, weights)
+                charge_for_sets(scores, present, unsplit, dispersion, log_factorials)
                 cut = _best_cut(scores, last, best)
                 if cut:
                     best = scores[cut]
                     lean = _take_sums(running, last, cut, missing_right, sums[node])
-                    choices[node, 0], choices[node, 1], gains[node] = feature, cut, best - unsplit
-                    # With none to learn from, missing values join the heavier side.
-                    choices[node, 2] = missing_right if has_missing else lean > 1 + _ROUNDING
+                    chosen[node], cuts[node] = feature, 0 if count else cut
+                    # With none to learn from, missing values join the heavier side. So does a
+                    # category that the node lacks, as one that no node saw will.
+                    goes_right[node] = missing_right if has_missing else lean > 1 + _ROUNDING
+                    for place in range(FIRST_BIN if count else 1, last + 1):
+                        goes_right[node, order[place]] = place > cut
+        if chosen[node] >= 0:
+            gains[node] = _total_score(sums[node].reshape(-1, 2), penalties) - unsplit
 
 
 @compiled
-def _accumulate(histogram: Array, start: int, last: int, running: Array) -> bool:
+def _accumulate(histogram: Array, start: int, order: Array, last: int, running: Array) -> bool:
     """Fills `running` with a feature's cumulative sums. Tells if any of its values are missing."""
     missing = whole = 0.0
     for output in range(len(histogram)):
         own = histogram[output, start:]
         gradient = hessian = 0.0
-        for bin_ in range(last + 1):
+        for place in range(last + 1):
+            bin_ = np.uint64(order[place])
             gradient += own[bin_, 0]
             hessian += own[bin_, 1]
-            running[output, 0, bin_], running[output, 1, bin_] = gradient, hessian
+            running[output, 0, place], running[output, 1, place] = gradient, hessian
         missing += own[0, 1]
         whole += hessian
     return missing > _ROUNDING * whole
@@ -156,6 +166,14 @@ def _score(gradient: float, hessian: float, penalties: tuple[float, float, float
     """Twice the loss that the best value for a leaf would save."""
     shrunk, curvature = max(abs(gradient) - penalties[0], 0.0), hessian + penalties[1]
     return shrunk * shrunk / curvature if curvature > 0 else 0.0
+
+
+@compiled
+def _total_score(sums: Array, penalties: tuple[float, float, float]) -> float:
+    total = 0.0
+    for leaf in range(len(sums)):
+        total += _score(sums[leaf, 0], sums[leaf, 1], penalties)
+    return total
 
 
 @compiled

@@ -102,21 +102,23 @@ class Trainer:
         return Bins(np.stack(edges), np.array([len(vocabularies.get(f, ())) for f in features]))
 
     def _boost(self, attempt: int) -> list[GrownTree]:
-        self._training.gather(Shard.differentiate, self._config, attempt)
+        moments = self._training.total(Shard.differentiate, self._config, attempt)
         features = sampling.chosen_features(self._config, attempt, len(self._task.features))
         trees = []
-        for output in range(self._task.loss.outputs):
-            trees.append(self._grow(output, features))
+        for output, (squares, hessians) in enumerate(moments.tolist()):
+            trees.append(self._grow(output, features, squares / hessians if hessians else 0))
             for team in self._teams:
                 team.gather(Shard.add_tree, trees[-1], output, self._config)
         return trees
 
-    def _grow(self, output: int, features: Array) -> GrownTree:
+    def _grow(self, output: int, features: Array, dispersion: float) -> GrownTree:
         tree = GrownTree.seed(1, self._bins)
         histograms = self._training.total(Shard.histograms, output, np.zeros(1, np.int64))
         for depth in range(1, self._config.max_depth + 1):
             known = tree.size
-            splits = find_splits(histograms, self._bins, features, self._config, self._pool)
+            splits = find_splits(
+                histograms, self._bins, features, self._config, self._pool, dispersion
+            )
             tree = tree.grown(splits, self._bins)
             if tree.size == known or depth == self._config.max_depth:
                 break

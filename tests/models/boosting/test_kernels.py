@@ -1,6 +1,7 @@
 """Each fast kernel against a naive twin."""
 
 import itertools
+import math
 
 import numpy as np
 import pytest
@@ -158,3 +159,25 @@ def test_rows_reach_the_leaves_that_a_walk_gives(seed, categories, count):
 def test_a_bad_config_is_refused(bad):
     with pytest.raises(ValueError, match=next(iter(bad))):
         LearnerConfig(**bad)
+
+
+@settings(max_examples=20)
+@given(seeds, st.sampled_from([30, 400]), st.sampled_from([0, 0.3, 2]))
+def test_a_set_of_categories_is_chosen_by_its_gain_less_its_charge(seed, categories, dispersion):
+    random, config = np.random.default_rng(seed), LearnerConfig()
+    _, bins, binned = make_rows(random, 900, [categories])
+    gradients, own = make_gradients(random, 900), binned.by_feature[0]
+    sums = {bin_: gradients[0, own == bin_].sum(axis=0, dtype=float) for bin_ in set(own) - {0}}
+    order = sorted(sums, key=lambda bin_: -sums[bin_][0] / (sums[bin_][1] + config.l2))
+
+    def charged_and_whole_gain(left, missing):
+        gain = naive_gain(np.isin(own, order[left:] + missing), gradients, config)
+        charge = dispersion * math.log(math.comb(len(order), left) / NUMERIC_BINS)
+        return max(gain - max(charge, 0), gain / 100), gain
+
+    candidates = itertools.product(range(len(order)), [[], [0]])
+    _, gain = max(itertools.starmap(charged_and_whole_gain, candidates))
+    histograms = root_histograms(binned, bins, gradients)
+    splits = find_splits(histograms, bins, np.array([0]), config, dispersion=dispersion)
+    assert splits.gain[0] == pytest.approx(gain)
+    assert naive_gain(splits.goes_right[0, own], gradients, config) == pytest.approx(gain)

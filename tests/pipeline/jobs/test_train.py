@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import lightgbm
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -201,3 +202,38 @@ def test_a_model_saved_by_the_first_release_still_loads():
         found["prediction"].to_pylist(), expected["prediction"].to_pylist(), atol=1e-6
     )
     assert found["predicted_class"] == expected["predicted_class"]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_useless_feature_with_many_categories_does_not_win_by_chance(path, seed):
+    random = np.random.default_rng(seed)
+    shop, x = random.integers(40, size=4000), random.normal(size=4000)
+    y = random.normal(size=40)[shop] + x + random.normal(size=4000) / 2
+    frame = pd.DataFrame({"shop": shop, "x": x, "noise": random.integers(500, size=4000), "y": y})
+    errors = []
+    for features in ["shop", "x"], ["shop", "x", "noise"]:
+        categorical = [name for name in features if name != "x"]
+        settings = {"features": features, "categorical": categorical, "num_trees": 40}
+        train(input=frame[:2000], label="y", output=path, **settings)
+        errors.append(metrics.root_mean_squared_error(y[2000:], predictions(path, frame[2000:])))
+    assert errors[1] < 1.1 * errors[0]
+
+
+@pytest.mark.parametrize("categories", [2, 20])
+def test_categories_that_only_matter_together_are_learned(path, categories):
+    a, b = np.random.default_rng(0).integers(categories, size=(2, 4000))
+    frame = pd.DataFrame({"a": a.astype(str), "b": b.astype(str), "y": (a + b) % 2})
+    assert train(input=frame, label="y", output=path, num_trees=50)["training_loss"] < 0.1
+
+
+@pytest.mark.parametrize("classes", [3, 6])
+def test_the_documented_learning_rate_takes_lightgbms_steps(path, classes):
+    frame, labels = make_frame(4000)
+    frame = frame[["x", "count"]].round(1)
+    y = labels["amount"].argsort().argsort() * classes // len(frame)
+    settings = {"objective": "multiclass", "max_depth": 2}
+    ours = settings | {"learning_rate": 0.1 * 2 * (classes - 1) / classes, "l2": 0}
+    train(input=frame.assign(y=y), label="y", output=path, num_trees=8, **ours)
+    settings |= {"num_class": classes, "min_data_in_bin": 1, "num_threads": 1, "verbose": -1}
+    booster = lightgbm.train(settings | {"min_data_in_leaf": 1}, lightgbm.Dataset(frame, y), 8)
+    assert np.abs(predictions(path, frame) - booster.predict(frame)).mean() < 1e-3
