@@ -16,7 +16,7 @@ from scorebeam.models.columns.conversion import Mask, as_mask, convert
 from scorebeam.models.columns.feature import is_bytes, is_list, is_text
 from scorebeam.transforms.accounting.ledger import MAX_EXAMPLES, Ledger, Origin, Tally, key_values
 from scorebeam.transforms.formats.buffers import Positions
-from scorebeam.transforms.joining.keys import Key, comparable, key_columns
+from scorebeam.transforms.joining.keys import Key, comparable, key_columns, nulls_in
 from scorebeam.transforms.joining.lookup import KeyIndex
 from scorebeam.transforms.joining.mismatches import DUPLICATES, clash
 from scorebeam.transforms.joining.scratch import divided
@@ -95,9 +95,9 @@ class PartitionJoin:
                 # Arrow's join takes no list columns, so only row numbers are joined.
                 matches = index.find(wanted)
                 unused[matches.drop_null().to_numpy()] = False
-            is_null = as_mask(wanted.is_null())
+            is_null = nulls_in(wanted)
             self._note("null_input_keys", inputs, is_null)
-            self._note("unmatched_inputs", inputs, as_mask(matches.is_null()) & ~is_null)
+            self._note("unmatched_inputs", inputs, nulls_in(matches) & ~is_null)
             # Many small rows may each match one wide prediction.
             runs = [(0, inputs.num_rows)]
             if widths.max(initial=0) * inputs.num_rows > self._batch_bytes:
@@ -129,7 +129,7 @@ class PartitionJoin:
         with self._ledger.tally.timing("join"):
             offered = self._keys(predictions, self._inputs)
             index = KeyIndex(offered)
-        is_null = as_mask(offered.is_null())
+        is_null = nulls_in(offered)
         self._note("null_prediction_keys", predictions, is_null)
         self._note(DUPLICATES, predictions, ~index.firsts & ~is_null)
         return index

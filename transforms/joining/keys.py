@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from scorebeam.errors import RequestError, listed
 from scorebeam.jit import compiled
-from scorebeam.models.columns.conversion import convert
+from scorebeam.models.columns.conversion import Mask, as_mask, convert
 from scorebeam.models.columns.feature import is_bytes, is_text, item_type
 from scorebeam.transforms.formats.as_text import spelled
 from scorebeam.transforms.formats.buffers import Bytes, Positions, as_int, hash_bytes, unpack
@@ -41,6 +41,10 @@ def comparable(columns: list[pa.Array], other_side: list[pa.Array]) -> pa.Array:
     if len(columns) == 1 and columns[0].type == other_side[0].type:
         return columns[0]
     return _as_one(columns)
+
+
+def nulls_in(keys: pa.Array) -> Mask:
+    return as_mask(keys.is_null()) if keys.null_count else np.zeros(len(keys), bool)
 
 
 def rising_range(keys: pa.Array) -> tuple[Rank, Rank] | None:

@@ -6,7 +6,7 @@ import pyarrow as pa
 
 from scorebeam.jit import compiled_in_place
 from scorebeam.jit.intrinsics import prefetch
-from scorebeam.models.columns.conversion import Mask, as_mask
+from scorebeam.models.columns.conversion import Mask
 from scorebeam.transforms.formats.buffers import (
     NO_BYTES,
     Bytes,
@@ -15,7 +15,7 @@ from scorebeam.transforms.formats.buffers import (
     same_bytes,
     unpack,
 )
-from scorebeam.transforms.joining.keys import fingerprints
+from scorebeam.transforms.joining.keys import fingerprints, nulls_in
 
 Rows = npt.NDArray[np.int32]
 Keys = tuple[Positions, Bytes, Positions]
@@ -23,7 +23,7 @@ Keys = tuple[Positions, Bytes, Positions]
 
 _NONE = -1
 _SLOTS_PER_KEY = 3  # Most probes then end at their first slot, as the processor predicts.
-_ROWS_AHEAD = 24  # The table is larger than the cache, so its slots are asked for early.
+_ROWS_AHEAD = 20  # Nothing here fits in the cache, so each step of a probe is fetched early.
 
 
 class KeyIndex:
@@ -38,10 +38,11 @@ class KeyIndex:
     def find(self, wanted: pa.Array) -> pa.Array:
         """The first offered row for each key, or null."""
         rows = self._rows(wanted, _unpacked(wanted), False)
-        return pa.array(rows, mask=rows == _NONE)
+        absent = rows == _NONE
+        return pa.array(rows, mask=absent if absent.any() else None)
 
     def _rows(self, keys: pa.Array, unpacked: Keys, insert: bool) -> Rows:
-        rows, is_valid = np.empty(len(keys), np.int32), as_mask(keys.is_valid())
+        rows, is_valid = np.empty(len(keys), np.int32), ~nulls_in(keys)
         _first_rows(unpacked, is_valid, self._offered, self._table, insert, rows)
         return rows
 
@@ -61,9 +62,13 @@ def _first_rows(
     for row in range(len(rows)):
         rows[row] = _slot(numbers[row]) & last
     for row in range(len(rows)):
-        if row + 2 * _ROWS_AHEAD < len(rows):
-            prefetch(table, rows[row + 2 * _ROWS_AHEAD])
-            prefetch(known_numbers, table[rows[row + _ROWS_AHEAD]])
+        if row + 3 * _ROWS_AHEAD < len(rows):
+            prefetch(table, rows[row + 3 * _ROWS_AHEAD])
+            likely = table[rows[row + 2 * _ROWS_AHEAD]]
+            prefetch(known_numbers, likely)
+            if len(bounds) and not insert:
+                prefetch(known_bounds, likely)
+                prefetch(known_data, known_bounds[table[rows[row + _ROWS_AHEAD]]])
         slot, found = as_int(rows[row]), _NONE
         while is_valid[row] and table[slot] != _NONE:
             other = as_int(table[slot])

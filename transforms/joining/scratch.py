@@ -29,13 +29,14 @@ def divided(
     """The rows by bucket, in a file that has no name, so no later run can take it for sound."""
     sides: list[Side] = []
     with tempfile.TemporaryFile(dir=folder) as file:
-        reader = pa.PythonFile(file, mode="r")
         for batch in batches:
             sides = sides or [Side(batch.schema, []) for _ in range(buckets)]
             for side, data in zip(sides, encode_buckets(batch, key, buckets, level), strict=True):
                 if len(data):
-                    side.ranges.append(SpillRange(reader, side.schema, file.tell(), len(data)))
+                    place = SpillRange(file.fileno(), side.schema, file.tell(), len(data))
+                    side.ranges.append(place)
                     file.write(data)
+        file.flush()
         yield sides
 
 

@@ -4,9 +4,9 @@ Every partition reads from every spill, so the buckets are capped: that keeps th
 in line with the input. A partition that is then too large is divided by the worker that joins it.
 """
 
-import functools
+import os
 from collections.abc import Iterator, Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate, groupby, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -32,27 +32,26 @@ _LEAST_ROW_BITS = 128
 class SpillRange(NamedTuple):
     """Batches in Arrow's format that follow one another in a file."""
 
-    file: str | pa.NativeFile
+    file: str | int
+    """A path, or the descriptor of a file that has none."""
     schema: pa.Schema
     start: int
     size: int
 
-    def fetch(self) -> bytes | pa.Buffer:
-        if isinstance(self.file, str) and storage.is_remote(self.file):
-            return storage.read_range(self.file, self.start, self.size)
-        if isinstance(self.file, str):
-            with storage.open_file(self.file) as file:
-                return self._replace(file=file).fetch()
-        # Arrow's memory is used again, where Python's bytes would each time fault in new pages.
-        self.file.seek(self.start)
-        return self.file.read_buffer(self.size)
-
-    def batches(self, schema: pa.Schema) -> list[pa.RecordBatch]:
-        if len(data := self.fetch()) != self.size:
+    def read_into(self, target: memoryview) -> None:
+        if isinstance(self.file, int):
+            size = os.preadv(self.file, [target], self.start)
+        elif storage.is_remote(self.file):
+            size = len(data := storage.read_range(self.file, self.start, self.size))
+            target[:size] = data
+        else:
+            descriptor = os.open(self.file, os.O_RDONLY)
+            try:
+                size = os.preadv(descriptor, [target], self.start)
+            finally:
+                os.close(descriptor)
+        if size != self.size:
             raise ScorebeamError(f"The spill {self.file} is cut short. Run the job again.")
-        messages = pa.ipc.MessageReader.open_stream(data)
-        batches = [pa.ipc.read_record_batch(message, self.schema) for message in messages]
-        return batches if self.schema == schema else [_widened(b, schema) for b in batches]
 
 
 class Side(NamedTuple):
@@ -75,10 +74,9 @@ class Side(NamedTuple):
             yield Side(self.schema, self.ranges[first:stop]).whole()
 
     def whole(self) -> pa.RecordBatch:
-        is_remote = any(storage.is_remote(str(spilled.file)) for spilled in self.ranges[:1])
-        read = functools.partial(SpillRange.batches, schema=self.schema)
-        found = (storage.concurrently if is_remote else map)(read, self.ranges)
-        return pa.concat_batches([self.empty, *(batch for some in found for batch in some)])
+        alike = groupby(self.ranges, lambda spilled: spilled.schema)
+        tables = (_widened(_read([*ranges]), self.schema) for _, ranges in alike)
+        return pa.concat_batches([self.empty, *(b for t in tables for b in t.to_batches())])
 
 
 def most_buckets(folder: str) -> int:
@@ -175,7 +173,26 @@ def _weighed(sizes: Positions, schema: pa.Schema) -> Positions:
     return sizes * max(bits, _LEAST_ROW_BITS) // max(bits, 1)
 
 
-def _widened(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
-    columns = dict(zip(batch.schema.names, batch.columns, strict=True))
-    filled = [columns.get(name, pa.nulls(batch.num_rows)) for name in schema.names]
-    return pa.record_batch(filled, schema.names).cast(schema)
+def _read(ranges: Sequence[SpillRange]) -> pa.Table:
+    """As one stream, since they have one schema: parsing many small ones would hold the GIL."""
+    head = ranges[0].schema.serialize().to_pybytes()
+    bounds = list(accumulate((spilled.size for spilled in ranges), initial=len(head)))
+    # Arrow's memory is used again, where Python's bytes would each time fault in new pages.
+    stream = pa.allocate_buffer(bounds[-1])
+    view = memoryview(stream).cast("B")
+    view[: len(head)] = head
+
+    def fetch(index: int) -> None:
+        ranges[index].read_into(view[bounds[index] : bounds[index + 1]])
+
+    is_remote = storage.is_remote(str(ranges[0].file))
+    list((storage.concurrently if is_remote else map)(fetch, range(len(ranges))))
+    return pa.ipc.open_stream(stream).read_all()
+
+
+def _widened(table: pa.Table, schema: pa.Schema) -> pa.Table:
+    if table.schema == schema:
+        return table
+    columns = dict(zip(table.schema.names, table.columns, strict=True))
+    filled = [columns.get(name, pa.nulls(table.num_rows)) for name in schema.names]
+    return pa.table(filled, schema.names).cast(schema)
