@@ -24,7 +24,7 @@ _SPARSE_SLOTS = 2048
 """Up to this size a table stays in the cache, so it is made sparser to spare collisions."""
 
 
-class Lookup(NamedTuple):
+class FlagLookup(NamedTuple):
     terms: Array
     usual: int
     """The flags of a key that is not listed."""
@@ -35,7 +35,7 @@ class Lookup(NamedTuple):
     word: int = 0
 
 
-def join_lookups(lookups: Sequence[Lookup]) -> Lookups:
+def join_lookups(lookups: Sequence[FlagLookup]) -> Lookups:
     counts = [len(lookup.keys) for lookup in lookups]
     sizes = [max(2 * count + 1, min(16 * count, _SPARSE_SLOTS)) for count in counts]
     first_slot = np.cumsum([0, *sizes])

@@ -25,7 +25,7 @@ from scorebeam.models.trees.kernels.lookups import (
     CODE,
     EQUALS,
     TERM,
-    Lookup,
+    FlagLookup,
 )
 
 _MULTIPLIER = 0x4906BA494954CB65
@@ -45,13 +45,17 @@ def weight(place: int) -> np.uint64:
     return np.uint64(pow(_MULTIPLIER, place + 1, 2**64))
 
 
-def label_lookup(hashes: Array) -> Lookup:
+def label_lookup(hashes: Array) -> FlagLookup:
     """Gives 1 for these hashes in the first column, and 0 for others."""
     terms = np.array([(CODE, 0, 0, weight(1))], TERM)
-    return Lookup(terms, 0, hashes.astype(np.uint64) * weight(1), np.ones(len(hashes), np.uint16))
+    return FlagLookup(
+        terms, 0, hashes.astype(np.uint64) * weight(1), np.ones(len(hashes), np.uint16)
+    )
 
 
-def as_lookups(file: CbmFile, used: set[int], first: int) -> tuple[list[Lookup], dict[int, int]]:
+def as_lookups(
+    file: CbmFile, used: set[int], first: int
+) -> tuple[list[FlagLookup], dict[int, int]]:
     """Also gives the flag of each split in `used`. Splits on categories count from `first`."""
     lookups, flags, flag = [], {}, 0
     for combination, decided in _decide(file, used, first):
@@ -71,7 +75,7 @@ def as_lookups(file: CbmFile, used: set[int], first: int) -> tuple[list[Lookup],
             flips = np.concatenate([own[:-1] ^ own[-1] for own in words.values()])
             usual, unusual = sum(int(own[-1]) for own in words.values()), flips.nonzero()
             word = (flag - 1) // FLAGS_PER_WORD
-            lookups.append(Lookup(terms, usual, keys[unusual], flips[unusual], word))
+            lookups.append(FlagLookup(terms, usual, keys[unusual], flips[unusual], word))
     return lookups, flags
 
 
