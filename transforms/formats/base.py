@@ -133,6 +133,13 @@ class DecodedRows:
     """Rows of nothing but separators, which were passed over."""
 
 
+class RowsOfFiles(NamedTuple):
+    """All the rows of several files."""
+
+    row_counts: Sequence[int]
+    decoded: DecodedRows
+
+
 class Reader(ABC):
     has_schema: ClassVar[bool] = True
     """False where each row names its own columns, so that a sample may not show them all."""

@@ -89,6 +89,9 @@ class JsonLinesReader(RecordReader):
             yield DecodedRows(table, bad_rows, seen)
             first_row += done
 
+    def parse_settings(self, block: RecordBlock) -> object:
+        return self._types, self._is_strict and self._first_types
+
     def _attempts(self, block: RecordBlock, search: bool = True) -> Iterator[_Attempt]:
         """Runs of lines in order. `search` allows looking for a value that a library refused."""
         size = int((block.stops - block.starts).sum())

@@ -84,6 +84,10 @@ class RecordReader(Reader):
         """Where the rows start, past any header."""
         return 0
 
+    def parse_settings(self, block: RecordBlock) -> object:
+        """Equal for files whose records can be parsed together. `block` holds all of this one's."""
+        return None
+
     def plan(self) -> list[FileRange]:
         # One quick pass finds true record bounds, and tells each range its first row's number.
         if not self._is_seekable():
@@ -182,14 +186,14 @@ class RecordReader(Reader):
         return not self.file.compression and not self._is_transcoded()
 
     @cached_property
-    def _content(self) -> pa.Buffer:
+    def content(self) -> pa.Buffer:
         """A small file is fetched once, however often its first rows are looked at."""
         with storage.open_file(self.file.path) as file:
             return file.read_buffer()
 
     def _open(self) -> pa.NativeFile:
         is_small = self.file.size <= SMALL_FILE_BYTES
-        stream = pa.BufferReader(self._content) if is_small else storage.open_file(self.file.path)
+        stream = pa.BufferReader(self.content) if is_small else storage.open_file(self.file.path)
         if self.file.compression == "gzip":
             stream = InflatingStream(stream)
         elif self.file.compression:

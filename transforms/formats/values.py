@@ -42,6 +42,8 @@ def as_dict(row: Any) -> Mapping[str, Any]:
 
 def common_type(values: Sequence[Any]) -> pa.DataType:
     """Single values of mixed kinds make text. Nested ones go by their first half or quarter."""
+    if set(map(type, values)) - {type(None)} == {float}:  # As most are, and Arrow is slow to ask.
+        return pa.float64()
     while values:
         with contextlib.suppress(*_REFUSALS):
             type_ = pa.array(values).type

@@ -10,7 +10,7 @@ import pyarrow as pa
 from scorebeam import storage
 from scorebeam.errors import RequestError
 from scorebeam.transforms.accounting.partitions import partition_columns
-from scorebeam.transforms.formats import open_reader, reader_class
+from scorebeam.transforms.formats import INPUT_FORMATS, joint_reader, open_reader, reader_class
 from scorebeam.transforms.formats.base import (
     SMALL_FILE_BYTES,
     SOURCE_COLUMNS,
@@ -84,15 +84,15 @@ class FileScan(Scan):
     def join(
         self, fragments: Sequence[Fragment], most_rows: int
     ) -> Iterator[Fragment | JoinedRows]:
-        for is_tiny, group in groupby(fragments, lambda f: self.splices and _is_tiny_parquet(f)):
+        for (joins, *_), group in groupby(
+            fragments, lambda f: (self._joins(f), f.format, *f.constants)
+        ):
             run, start = list(group), 0
-            if not is_tiny or len(run) == 1:
+            if not joins or len(run) == 1:
                 yield from run
                 continue
-            from scorebeam.transforms.formats.parquet.splicing import read_spliced
-
-            for found in read_spliced(list(map(self._reader, run)), most_rows):
-                stop = start + (len(found[0]) if found else 1)
+            for found in joint_reader(run[0].format)(list(map(self._reader, run)), most_rows):
+                stop = start + (len(found.row_counts) if found else 1)
                 yield JoinedRows(run[start:stop], *found) if found else run[start]
                 start = stop
 
@@ -104,6 +104,11 @@ class FileScan(Scan):
 
     def has_schema(self, fragment: Fragment) -> bool:
         return reader_class(fragment.format).has_schema
+
+    def _joins(self, fragment: Fragment) -> bool:
+        is_tiny = fragment.address.file.size <= SMALL_FILE_BYTES
+        is_worth_it = is_tiny and (self.splices or fragment.format != "parquet")
+        return bool(is_worth_it and INPUT_FORMATS[fragment.format].joint_reader)
 
     def _reader(self, fragment: Fragment) -> Reader:
         if self.has_schema(fragment):

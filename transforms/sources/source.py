@@ -74,11 +74,11 @@ class Fragment(NamedTuple):
 
 
 class JoinedRows(NamedTuple):
-    """All the rows of several fragments, none of them bad."""
+    """All the rows of several fragments."""
 
     fragments: Sequence[Fragment]
     row_counts: Sequence[int]
-    table: pa.Table
+    decoded: DecodedRows
 
 
 @dataclass(frozen=True, kw_only=True)

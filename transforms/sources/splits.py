@@ -172,9 +172,9 @@ def _read_all(scan: Scan, fragments: Sequence[Fragment], most_rows: int) -> Iter
         if isinstance(found, Fragment):
             yield from _read(scan, found, most_rows)
             continue
-        run, counts, table = found
+        run, counts, decoded = found
         places = [RowRange(f.name, f.first_row, rows) for f, rows in zip(run, counts, strict=True)]
-        decoded = DecodedRows(_with_constants(scan, table, run, places))
+        decoded.table = _with_constants(scan, decoded.table, run, places)
         try:
             _settle_carried(scan, decoded, run[0])
         except RequestError:  # Reading them one by one names the right one.

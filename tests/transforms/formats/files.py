@@ -70,22 +70,40 @@ def read(path, needs=None, **options):
     return Read(rows, bad_rows, len(splits))
 
 
-def read_both_ways(folder, needs=None):
-    """The batches or the error that Parquet files give when spliced, and when read one by one."""
+def read_both_ways(folder, needs=None, **options):
+    """What tiny files give, or their error, when read together and when read one by one."""
 
-    def outcome(fewest):
-        with mock.patch.object(files, "FEWEST_TO_SPLICE", fewest):
-            try:
-                source = open_source([folder], ReadOptions())
-                scan = source.scan(needs or Needs(forward_all=True))
-                (split,) = plan_splits(scan, *plan_groups(source, scan))
-                batches = list(read_split(scan, split))
-            except RequestError as error:
-                return str(error)
-        places = [place for batch in batches for place in Ledger.of(batch).row_ranges]
-        return places, [column.to_string(window=1000) for batch in batches for column in batch]
+    def outcome():
+        try:
+            source = open_source([folder], ReadOptions(**options))
+            scan = source.scan(needs or Needs(forward_all=True))
+            (split,) = plan_splits(scan, *plan_groups(source, scan))
+            batches = list(read_split(scan, split))
+        except RequestError as error:
+            return str(error)
+        ledgers = [(batch, Ledger.of(batch)) for batch in batches]
+        return (
+            [place for _, ledger in ledgers for place in ledger.row_ranges],
+            [
+                bad
+                for batch, ledger in ledgers
+                for bad in ledger.explain(ledger.bad_rows, batch, ())
+            ],
+            sum(ledger.tally.counts["empty_rows"] for _, ledger in ledgers),
+            [column.to_string(window=1000) for batch in batches for column in batch],
+        )
 
-    return outcome(2), outcome(10**9)
+    with mock.patch.object(files, "FEWEST_TO_SPLICE", 2):
+        together = outcome()
+    with mock.patch.object(files, "SMALL_FILE_BYTES", 0):
+        return together, outcome()
+
+
+def runs(folder, needs=None, most_rows=1000, **options):
+    """How many files are read at a time."""
+    source = open_source([folder], ReadOptions(**options))
+    found = source.scan(needs or Needs(forward_all=True)).join(source.fragments, most_rows)
+    return [len(getattr(run, "fragments", [run])) for run in found]
 
 
 def decoded_sizes(path, **options):

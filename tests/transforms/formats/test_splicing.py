@@ -15,7 +15,7 @@ from scorebeam.transforms.sources import files, open_source
 from scorebeam.transforms.sources.source import Needs
 from scorebeam.transforms.sources.splits import plan_groups, plan_splits, read_split
 from tests.support import make_rows
-from tests.transforms.formats.files import numbers, read, read_both_ways
+from tests.transforms.formats.files import numbers, read, read_both_ways, runs
 from tests.transforms.formats.random_arrays import KINDS, random_array
 
 TABLE = make_rows(60)
@@ -48,13 +48,6 @@ def save(folder, table=TABLE, write=pq.write_table, name="{}.parquet"):
         path.parent.mkdir(exist_ok=True)
         write(table[start:stop], path)
     return paths
-
-
-def runs(folder, most_rows=1000, **options):
-    """How many files are read at a time."""
-    source = open_source([folder], ReadOptions(**options))
-    found = source.scan(PLACED).join(source.fragments, most_rows)
-    return [len(getattr(run, "fragments", [run])) for run in found]
 
 
 @pytest.mark.parametrize("writer", WRITERS)

@@ -77,6 +77,11 @@ class CsvReader(CsvFile):
             self._tidied(table.select(list(self._text_types)), block), sorted(bad_rows)
         )
 
+    def parse_settings(self, block: RecordBlock) -> object:
+        if self.is_ours or self.dialect.quoting == "backslash" or any(self._footer(block)):
+            return None
+        return self.layout.names, self.width, self.dialect, self._decimal_mark, self._quotes_nulls
+
     def _parse_regular(self, block: RecordBlock) -> pa.Table:
         """Rows that all have the right width."""
         if not block.rows:

@@ -16,7 +16,7 @@ import pyarrow as pa
 from scorebeam import storage
 from scorebeam.jit import compiled, compiled_in_place
 from scorebeam.jit.wire import Bytes
-from scorebeam.transforms.formats.base import InputFile, Reader
+from scorebeam.transforms.formats.base import DecodedRows, InputFile, Reader, RowsOfFiles
 from scorebeam.transforms.formats.buffers import (
     Positions,
     allocate,
@@ -79,17 +79,14 @@ def repeating(files: Sequence[InputFile]) -> Iterator[InputFile]:
             last = footer
 
 
-def read_spliced(
-    readers: Sequence[Reader], most_rows: int
-) -> Iterator[tuple[list[int], pa.Table] | None]:
-    """Each run of files as their row counts and their table, and None for each other file."""
+def read_spliced(readers: Sequence[Reader], most_rows: int) -> Iterator[RowsOfFiles | None]:
+    """Each run of files that are alike, and None for each other file."""
     data, footers = _fetch([reader.file for reader in readers])
     start = 0
     while start < len(footers):
         run = _run(footers[start:], most_rows, 2 * readers[start].options.split_bytes)
-        table = _read(data, run, readers[start]) if run else None
-        count = max(len(run), 1)
-        yield from [None] * count if table is None else [([f.rows for f in run], table)]
+        found, count = run and _read(data, run, readers[start]), max(len(run), 1)
+        yield from [found] if found else [None] * count
         start += count
 
 
@@ -106,7 +103,7 @@ def _run(footers: Sequence[_Footer | None], rows: int, size: int) -> list[_Foote
     return run
 
 
-def _read(data: Bytes, run: Sequence[_Footer], reader: Reader) -> pa.Table | None:
+def _read(data: Bytes, run: Sequence[_Footer], reader: Reader) -> RowsOfFiles | None:
     rows = sum(footer.rows for footer in run)
     with contextlib.suppress(*_REFUSALS):
         metadata = _open(run[0].head, run, run[0].tail).metadata
@@ -114,7 +111,8 @@ def _read(data: Bytes, run: Sequence[_Footer], reader: Reader) -> pa.Table | Non
         sources = reader.match(opened.names)
         batches = opened.at_once(sources, range(metadata.num_row_groups), rows)
         table = pa.concat_tables(opened.table(batch, sources, 0) for batch in batches)
-        return table if table.num_rows == rows else None
+        if table.num_rows == rows:
+            return RowsOfFiles([footer.rows for footer in run], DecodedRows(table))
     return None
 
 
