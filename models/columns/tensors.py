@@ -154,7 +154,7 @@ def batch_of(outputs: Sequence[Output], arrays: Sequence[Any], rows: int) -> pa.
 
 
 def rows_per_run(widest_row_bytes: int) -> int:
-    """For a graph of many small ops. Its calls cost more, so they take more rows if those fit."""
+    """A call to a graph of many small ops costs more, so it takes more rows if they are narrow."""
     return min(max(_BYTES_PER_RUN // widest_row_bytes, _ROWS_PER_RUN), _MOST_ROWS_PER_RUN)
 
 

@@ -12,10 +12,10 @@ from scorebeam.models.columns.feature import blank_row
 from scorebeam.models.columns.tensors import (
     Output,
     Shape,
-    StringTensor,
     Values,
     batch_of,
     score_in_runs,
+    to_numpy,
 )
 from scorebeam.models.model import Model
 from scorebeam.models.options import ModelOptions
@@ -107,7 +107,8 @@ class SavedModel(Model):
     def run_signature(self, records: pa.Array) -> dict[str, Values]:
         """The outputs as TensorFlow gives them, of a signature whose one input takes strings."""
         [input_] = self.signature_def.inputs.values()
-        feeds: dict[str, Values] = {tensor_name(input_.name): StringTensor.of(records)}
+        # Whole records are long, so one more copy of them would cost more than an object each.
+        feeds: dict[str, Values] = {tensor_name(input_.name): to_numpy(records)}
         arrays = self._fetch(self._fetches, feeds, len(records))
         return dict(zip(self.output_schema.names, arrays, strict=True))
 

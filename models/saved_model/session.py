@@ -61,9 +61,10 @@ class Session:
 
     def run(self, fetches: Sequence[str], feeds: Mapping[str, Values]) -> list[Any]:
         """A tensor of strings comes back as a StringTensor."""
+        joined = tuple(name for name, values in feeds.items() if isinstance(values, StringTensor))
         arrays = [array for name, values in feeds.items() for array in self._arrays(name, values)]
         try:
-            if (key := (tuple(fetches), tuple(feeds))) not in self._callables:
+            if (key := (tuple(fetches), tuple(feeds), joined)) not in self._callables:
                 self._callables[key] = self._callable(*key)
             fetched = iter(self._callables[key](*arrays))
         except (tf.errors.InvalidArgumentError, tf.errors.OutOfRangeError) as error:
@@ -85,11 +86,14 @@ class Session:
             return StringFeed.arrays(values)
         return [np.asarray(values, tensor.dtype.as_numpy_dtype)]
 
-    def _callable(self, fetches: Sequence[str], fed: Sequence[str]) -> Callable[..., list[Any]]:
+    def _callable(
+        self, fetches: Sequence[str], fed: Sequence[str], joined: Sequence[str]
+    ) -> Callable[..., list[Any]]:
         """Unlike `Session.run`, it can take a tensor's value from another tensor."""
         options = CallableOptions(fetch=[t.name for name in fetches for t in self._fetches[name]])
         for name in fed:
-            if strings := self._strings.get(name):
+            if name in joined:
+                strings = self._strings[name]
                 options.feed.extend(placeholder.name for placeholder in strings.placeholders)
                 options.tensor_connection.add(from_tensor=strings.tensor.name, to_tensor=name)
             else:

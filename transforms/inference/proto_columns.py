@@ -50,12 +50,12 @@ def raw(values: Array) -> pa.Array:
 
 def varints(values: Array) -> pa.Array:
     """Seven bits to a byte, in each of which the eighth says that another follows."""
-    unsigned = values.astype(np.uint64).reshape(-1, 1)
+    unsigned = values.astype(np.uint64).ravel()
     shifts = np.arange(0, max(int(unsigned.max(initial=0)).bit_length(), 1), 7, dtype=np.uint64)
-    rests = unsigned >> shifts
-    is_written = (rests > 0) | (shifts == 0)
+    rests = unsigned >> shifts[:, None]  # NumPy is quicker with the long axis last.
+    is_written = (rests > 0) | (shifts[:, None] == 0)
     data = rests.astype(np.uint8) & 0x7F | (rests > 0x7F).astype(np.uint8) << 7
-    return _binary(np.append(0, np.cumsum(is_written.sum(axis=1))), data[is_written])
+    return _binary(np.append(0, np.cumsum(is_written.sum(axis=0))), data.T[is_written.T])
 
 
 def repeated(pieces: Pieces, rows: int) -> pa.Array:
