@@ -18,7 +18,7 @@ def notes_on(manifest: Mapping[str, Any]) -> Iterator[str]:
         yield f"{counted(rejected, 'row')} {verb} rejected; _rejects/ says why."
     for feature, count in manifest.get("unseen_categories", {}).items():
         rows = counted(count, "row")
-        yield f'{rows} had a "{feature}" that the model never saw, scored as missing.'
+        yield f'{rows} had a "{feature}" that the model never saw in training.'
     for feature, count in manifest.get("respelled_categories", {}).items():
         rows = counted(count, "row")
         yield f'{rows} spelled a known label of "{feature}" otherwise, and counted as it.'
