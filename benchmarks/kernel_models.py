@@ -95,10 +95,14 @@ def lightgbm_model(rows: Rows, rounds: int, leaves: int, categorical: int = 0) -
     return _cached(f"lightgbm-{rounds}-{leaves}-{categorical}.txt", save)
 
 
-def catboost_model(rows: Rows, name: str = "catboost", categorical: int = 0) -> Path:
+def catboost_model(
+    rows: Rows, name: str = "catboost", categorical: int = 0, trees: int = 500
+) -> Path:
     def save(path: Path) -> None:
         matrix = rows(30_000, 0)
-        model = catboost.CatBoostClassifier(500, depth=6, allow_writing_files=False, verbose=False)
+        model = catboost.CatBoostClassifier(
+            trees, depth=6, allow_writing_files=False, verbose=False
+        )
         frame = as_table(matrix, range(categorical)).to_pandas()
         model.fit(frame, _labels(matrix, 2), [*range(categorical)]).save_model(str(path))
 

@@ -63,8 +63,10 @@ def _lightgbm(rounds: int, leaves: int, categorical: int = 0) -> Callable[[Rows]
     return functools.partial(lightgbm_model, rounds=rounds, leaves=leaves, categorical=categorical)
 
 
-def _catboost_with_labels(name: str, sizes: list[int]) -> Case:
-    train = functools.partial(catboost_model, name=f"catboost-{name}", categorical=len(sizes))
+def _catboost_with_labels(name: str, sizes: list[int], trees: int = 500) -> Case:
+    train = functools.partial(
+        catboost_model, name=f"catboost-{name}", categorical=len(sizes), trees=trees
+    )
     return Case(train, categories(sizes, others=6))
 
 
@@ -90,6 +92,9 @@ CASES = {
     ),
     "CatBoost, 6 categories of up to 50,000 labels": _catboost_with_labels(
         "many-labels", [2, 7, 300, 300, 5000, 50_000]
+    ),
+    "CatBoost, 200 trees, 4 categories of up to 100,000 labels": _catboost_with_labels(
+        "small", [3, 25, 1000, 100_000], 200
     ),
     "YDF, 200 trees of depth 6": Case(ydf_model),
     "YDF, random forest of 100 trees": Case(ydf_forest),
