@@ -6,7 +6,7 @@ This module stays light, since `--help` lists the input formats.
 import functools
 import pkgutil
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from scorebeam.transforms.formats.signatures import starts_a_tfrecord, starts_with
 
@@ -35,7 +35,7 @@ class InputFormat(NamedTuple):
     """A function that reads several tiny files at once, if the format has one."""
 
 
-_PLAIN = {"may_be_empty": True, "is_sequential": True}
+_PLAIN: dict[str, Any] = {"may_be_empty": True, "is_sequential": True}
 _LINES = "concatenating:read_concatenated"
 
 INPUT_FORMATS = {

@@ -10,7 +10,6 @@ import pyarrow as pa
 from scorebeam.jit import compiled, compiled_in_place
 from scorebeam.jit.wire import Bytes as Bytes
 from scorebeam.jit.wire import as_int as as_int
-from scorebeam.jit.wire import read_varint as read_varint
 
 Positions = npt.NDArray[np.int64]
 

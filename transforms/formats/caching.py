@@ -1,15 +1,17 @@
 """A cached property for readers, which many threads use at once."""
 
-import functools
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
 
 Value = TypeVar("Value")
 
 
-class cached_property(functools.cached_property[Value]):
+class cached_property(Generic[Value]):
     """Python 3.11's has one lock for all instances, so files would be fetched one at a time."""
 
-    def __get__(self, instance: Any, owner: Any = None) -> Any:
-        if instance is None:
-            return self
-        return vars(instance).setdefault(self.attrname, self.func(instance))
+    def __init__(self, compute: Callable[[Any], Value]) -> None:
+        self._compute = compute
+
+    def __get__(self, instance: Any, owner: Any = None) -> Value:
+        value = vars(instance)[self._compute.__name__] = self._compute(instance)
+        return value

@@ -49,5 +49,5 @@ class InflatingStream(io.RawIOBase):
             raise Damage("its compressed data is cut short")
         try:
             return member.decompress(data, most)
-        except igzip_lib.IsalError as error:
+        except igzip_lib.IsalError as error:  # type: ignore[misc]
             raise Damage(f"it cannot be decompressed ({error})") from None

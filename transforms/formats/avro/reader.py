@@ -104,7 +104,7 @@ class AvroReader(RecordReader):
         if codec == "deflate":
             try:
                 plain = isal_zlib.decompressobj(wbits=-15).decompress(data.data, room)
-            except isal_zlib.error as error:
+            except isal_zlib.error as error:  # type: ignore[misc]
                 raise Damage(error) from None
         elif codec == "snappy":
             size = min(max(read_varint(data, 0, len(data))[0], 0), room)

@@ -39,7 +39,8 @@ class OpenedFile:
         metadata: pq.FileMetaData | None = None,
         is_remote: bool = False,
     ) -> None:
-        self.stream, self.metadata, self._is_remote = stream, metadata, is_remote
+        self.stream, self._is_remote = stream, is_remote
+        self.metadata: pq.FileMetaData = metadata
         self.file = self.decoder()
         self.metadata = self.file.metadata
         self.schema = read_schema(self.file)
