@@ -184,7 +184,8 @@ def _scoring_order(sides: Sides) -> ScoringOrder | None:
     found = {posixpath.basename(f.name): f for f in sides.predictions.fragments}
     if not (
         len(manifests) == len(sides.manifests)
-        and all(m.get("command") == "score" and "forwarded" in m for m in manifests)
+        and any("source_row" in part for part in parts)
+        and all(m.get("command") == "score" for m in manifests)
         and all(m["settings"]["split_bytes"] <= split_bytes for m in manifests)
         and digest(inputs) == digest(sides.rows.describe())
         and len(sides.predictions.fragments) == len(parts)

@@ -88,6 +88,11 @@ def test_a_tree_job_and_its_rejoin(runner, same_as_local, tmp_path):
     assert scores_at(scores) == pytest.approx(trees().expected(rows))
     _, joined = same_as_local(runner, "joined", "rejoin", "--predictions", scores, *common)
     assert scores_at(joined) == scores_at(scores)
+    # Rows that are out of step with their scores, and scores with no manifest, are spilled.
+    some = "rejoin", *common, "--where", "age > 20", "--allow-unmatched", "--predictions"
+    expected = pytest.approx(trees().expected(rows.filter(rows["age"].to_numpy() > 20)))
+    assert scores_at(same_as_local(runner, "some", *some, scores)[1]) == expected
+    assert scores_at(same_as_local(runner, "bare", *some, scores / "part-*")[1]) == expected
 
 
 def test_a_gate_and_a_mistake_read_the_same(runner, same_as_local, tmp_path):

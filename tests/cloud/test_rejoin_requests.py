@@ -1,8 +1,11 @@
+from unittest.mock import ANY
+
 import pyarrow as pa
 
 import scorebeam
 from scorebeam.transforms.joining import spill
-from tests.support import write_parquet
+from tests.cloud.support import scores_at
+from tests.support import make_rows, trees, write_parquet
 
 
 def test_a_spill_is_read_once_for_each_bucket_however_large_the_input(s3, tmp_path, monkeypatch):
@@ -17,3 +20,14 @@ def test_a_spill_is_read_once_for_each_bucket_however_large_the_input(s3, tmp_pa
     reads = [path for method, path in parts if method in ("GET", "HEAD")]
     assert len(set(reads)) > 10
     assert max(map(reads.count, reads)) == 3
+
+
+def test_rows_out_of_step_with_our_scores_are_joined_in_a_store(s3, tmp_path):
+    rows, scores = make_rows(300), f"{s3.root}/scores"
+    path = write_parquet(tmp_path / "rows.parquet", rows, row_group_size=100)
+    common = {"input": path, "key": "id", "split_bytes": 5000}
+    scorebeam.score(model=trees().path, output=scores, **common)
+    options = {"where": "id <> 'c00150'", "allow_unmatched": True, "output": f"{s3.root}/out"}
+    manifest = scorebeam.rejoin(predictions=scores, **common, **options)
+    assert manifest["counts"] == {"unmatched_predictions": 1}
+    assert scores_at(options["output"]) | {"c00150": ANY} == scores_at(scores)

@@ -66,7 +66,7 @@ def score(tmp_path):
 def rejoin(tmp_path, out):
     def run(**options):
         paths = {"input": tmp_path / "in", "predictions": tmp_path / "scores", "output": out}
-        return scorebeam.rejoin(**paths, **COMMON | options)
+        return scorebeam.rejoin(**paths | COMMON | options)
 
     return run
 
@@ -232,6 +232,16 @@ def test_a_rerun_does_only_what_is_missing(score, rejoin, tmp_path, out):
     kept = [before.get(p.stat().st_ino) == p.stat().st_mtime_ns for p in out.glob("part-*")]
     assert set(kept) == {True, False}
     assert pq.read_table(out).sort_by("n")["p"].to_pylist() == [*range(2000, 2600, 2), None]
+
+
+def test_the_scores_of_several_days_rejoin_together(rejoin, spilled, tmp_path, out):
+    rows, days = rows_with(range(100)), [tmp_path / "scores/1", tmp_path / "scores/2"]
+    for number, day in enumerate(days):
+        path = write_parquet(tmp_path / f"in/{number}.parquet", rows.slice(50 * number, 50))
+        (part,) = scorebeam.score(model=Doubling(), input=path, output=day, **COMMON)["parts"]
+        assert (part["source_file"], part["source_row"]) == (str(path), 1)
+    assert (rejoin(predictions=days)["counts"], spilled) == ({}, [])
+    assert pq.read_table(out)["p"].to_pylist() == [*range(2000, 2200, 2)]
 
 
 class Wide(Doubling):
