@@ -33,17 +33,18 @@ def sort_categories(histogram: Array, first: int, count: int, l2: float, order: 
 def charge_for_sets(
     scores: Array, count: int, unsplit: float, dispersion: float, log_factorials: Array
 ) -> None:
-    """Takes off each cut's score what so many sets gain by chance, beyond what thresholds do.
+    """Shrinks each cut's gain by how near it is to what so many sets would gain by chance.
 
     The best of n splits gains about `dispersion * log(n)` from noise alone, which would let a
-    feature with many categories beat a useful one. A little of each gain is always left, since
-    features that only matter together are found by splits that seem useless.
+    feature with many categories beat a useful one. Only the excess over a numeric feature counts.
+    A little is always left: features that only matter together are found by useless-looking splits.
     """
     for left in range(1, count):
         log_sets = log_factorials[count] - log_factorials[left] - log_factorials[count - left]
         gain = scores[FIRST_BIN - 1 + left] - unsplit
-        charge = min(dispersion * (log_sets - _LOG_THRESHOLDS), gain * _MOST_CHARGED)
-        scores[FIRST_BIN - 1 + left] -= max(charge, 0.0)
+        chance = dispersion * (log_sets - _LOG_THRESHOLDS)
+        if chance > 0 and gain > 0:
+            scores[FIRST_BIN - 1 + left] -= gain * min((chance / gain) ** 2, _MOST_CHARGED)
 
 
 @compiled

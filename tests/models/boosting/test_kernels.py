@@ -172,8 +172,8 @@ def test_a_set_of_categories_is_chosen_by_its_gain_less_its_charge(seed, categor
 
     def charged_and_whole_gain(left, missing):
         gain = naive_gain(np.isin(own, order[left:] + missing), gradients, config)
-        charge = dispersion * math.log(math.comb(len(order), left) / NUMERIC_BINS)
-        return max(gain - max(charge, 0), gain / 100), gain
+        chance = max(dispersion * math.log(math.comb(len(order), left) / NUMERIC_BINS), 0)
+        return max(gain - chance**2 / gain, gain / 100) if gain > 0 else gain, gain
 
     candidates = itertools.product(range(len(order)), [[], [0]])
     _, gain = max(itertools.starmap(charged_and_whole_gain, candidates))
