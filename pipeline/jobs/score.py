@@ -18,7 +18,7 @@ from scorebeam.transforms.accounting.ledger import digest
 from scorebeam.transforms.accounting.staging import Staging, finished_work
 from scorebeam.transforms.formats.base import SOURCE_COLUMNS
 from scorebeam.transforms.formats.encoding.encoders import choose_encoder
-from scorebeam.transforms.inference.elements import rows_that_fit
+from scorebeam.transforms.inference.elements import rows_like
 from scorebeam.transforms.inference.model_spec import ModelSpec, pin_models
 from scorebeam.transforms.inference.scorer import Scorer
 from scorebeam.transforms.sources.derived import scan_source
@@ -53,7 +53,8 @@ class ScoreJob(Job):
         samples = score_samples(scan, scorer, self.settings.max_rejects)
         for sample in samples:
             encode(sample)
-        groups = plan_groups(self._source, scan, self.work_recipe, rows_that_fit(scorer, scan))
+        outputs = samples[0].select(scorer.output_names(scan.carried.names)).columns
+        groups = plan_groups(self._source, scan, self.work_recipe, rows_like(outputs, scan))
         observer = scorer.plan_statistics(
             batches=max(len(groups), scan.decoded_bytes // scan.options.split_bytes, 1)
         )

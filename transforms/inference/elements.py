@@ -1,5 +1,7 @@
 """What Predict does to a batch, as plain functions."""
 
+from collections.abc import Iterable
+
 import pyarrow as pa
 
 from scorebeam.errors import RequestError
@@ -51,10 +53,15 @@ def predict_batch(
 
 
 def rows_that_fit(scorer: Scorer, scan: Scan) -> int:
-    """How many rows a batch may have, for its outputs to take no more than about a split."""
+    """`rows_like` the outputs for the scan's first rows."""
     samples = (read_sample(scan, fragment, _MEASURED_ROWS) for fragment in scan.samples[:1])
     scored = [scorer.score(sample, Ledger.of(sample).bad_rows).outputs for sample in samples]
-    row_bytes = sum(c.nbytes // max(len(c), 1) for outputs in scored for c in outputs.values())
+    return rows_like([column for outputs in scored for column in outputs.values()], scan)
+
+
+def rows_like(outputs: Iterable[pa.Array], scan: Scan) -> int:
+    """How many rows a batch may have, for such outputs to take no more than about a split."""
+    row_bytes = sum(column.nbytes // max(len(column), 1) for column in outputs)
     rows = max(scan.options.split_bytes, _LEAST_OUTPUT_BYTES) // max(row_bytes, 1)
     # A power of two, so that a rerun with other first rows seldom cuts otherwise.
     return min(1 << (max(rows, 1).bit_length() - 1), MAX_BATCH_ROWS)
