@@ -23,6 +23,7 @@ Run = Callable[[Any], pa.RecordBatch]
 _ROWS_PER_RUN = 8192
 _MOST_ROWS_PER_RUN = 4 * _ROWS_PER_RUN
 _BYTES_PER_RUN = 16 * 2**20
+_COLUMN_BYTES = 2**20
 # Rows left over after the last whole vector register go through code that rounds differently.
 _ROWS_PER_BLOCK = 16
 
@@ -153,9 +154,14 @@ def batch_of(outputs: Sequence[Output], arrays: Sequence[Any], rows: int) -> pa.
     return pa.record_batch(columns, pa.schema((output.name, output.type) for output in outputs))
 
 
-def rows_per_run(widest_row_bytes: int) -> int:
-    """A call to a graph of many small ops costs more, so it takes more rows if they are narrow."""
-    return min(max(_BYTES_PER_RUN // widest_row_bytes, _ROWS_PER_RUN), _MOST_ROWS_PER_RUN)
+def rows_per_run(features: pa.RecordBatch, widest_row_bytes: float) -> int:
+    """A call to a graph of many small ops costs more, so it takes more rows if they are narrow.
+
+    That goes for the columns too, since each word or item may become a row of some tensor.
+    """
+    largest = max(column.nbytes for column in features.columns)
+    fitting = min(_BYTES_PER_RUN / widest_row_bytes, _COLUMN_BYTES * len(features) / (1 + largest))
+    return int(min(max(fitting, _ROWS_PER_RUN), _MOST_ROWS_PER_RUN))
 
 
 def score_in_runs(

@@ -14,6 +14,7 @@ from scorebeam.models.columns.tensors import (
     Shape,
     Values,
     batch_of,
+    rows_per_run,
     score_in_runs,
     to_numpy,
 )
@@ -93,7 +94,7 @@ class SavedModel(Model):
             self._packing.pack(features) if self._packing else features,
             receiver.batch_size,
             receiver.sequences,
-            self._session.rows_per_run,
+            rows_per_run(features, self._session.widest_row_bytes),
         )
 
     def score_examples(self, serialized: pa.Array) -> pa.RecordBatch:

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from scorebeam.errors import DataError, RequestError, ScorebeamError, first_line
-from scorebeam.models.columns.tensors import Array, StringTensor, Values, rows_per_run
+from scorebeam.models.columns.tensors import Array, StringTensor, Values
 from scorebeam.models.options import ModelOptions
 from scorebeam.models.saved_model.embeddings import skip_needless_combining
 from scorebeam.models.saved_model.export import Export
-from scorebeam.models.saved_model.graph import damaged, missing_op, node_name
+from scorebeam.models.saved_model.graph import Node, damaged, missing_op, node_name
 from scorebeam.models.saved_model.permissions import check_ops
 from scorebeam.models.saved_model.receiver import Receiver
 from scorebeam.models.saved_model.runtime import tf
@@ -39,7 +39,7 @@ class Session:
         )
         inputs = receiver.raw + ([receiver.examples] if receiver.examples else [])
         inputs += receiver.parsed if receiver.bypasses_parsing else []
-        fed = [tensor for input_ in inputs for tensor in input_.tensors]
+        fed = dict.fromkeys(tensor for input_ in inputs for tensor in input_.tensors)
         skip_needless_combining(export.graph, targets, {*fed, *targets})
         self._callables: dict[tuple[tuple[str, ...], ...], Callable[..., list[Any]]] = {}
         # One that outlived TensorFlow's modules would print an error as Python exits.
@@ -49,7 +49,7 @@ class Session:
                 self._tensors = tensors = _import(export, [*targets, *fed], options.trust_pickle)
                 self._strings = {n: StringFeed() for n in fed if tensors[n].dtype == tf.string}
                 self._fetches = {name: _fetchable(tensors[name]) for name in targets}
-            self.rows_per_run = rows_per_run(_widest_row_bytes(graph))
+            self.widest_row_bytes = _widest_row_bytes(graph, export.graph.needed(targets, fed))
             self._session = tf.compat.v1.Session(graph=graph, config=config)
             files = {name: path for name, path in export.files.items() if name in tensors}
             for node in export.setup:
@@ -102,9 +102,11 @@ class Session:
         return call
 
 
-def _widest_row_bytes(graph: Any) -> int:
-    """As far as the graph's shapes are known. A first size that is not is taken for the rows."""
-    tensors = (tensor for op in graph.get_operations() for tensor in op.outputs)
+def _widest_row_bytes(graph: Any, nodes: list[Node]) -> float:
+    """Of the nodes' tensors. A first size that is unknown is taken to be the number of rows."""
+    if any(node.op.endswith(("While", "PartitionedCall")) for node in nodes):
+        return math.inf  # Their functions may hold anything.
+    tensors = (t for node in nodes for t in graph.get_operation_by_name(node.name).outputs)
     sizes = (
         tensor.dtype.size * math.prod(filter(None, tensor.shape))
         for tensor in tensors

@@ -36,6 +36,12 @@ def test_any_bytes_in_a_slice_of_a_column(model, rows, type_):
     ]
 
 
+def test_more_rows_than_one_call_takes(model):
+    ones = [str(number).encode() for number in range(40_001)]
+    scored = model.predict(pa.table({"one": ones, "grid": [[b""] * 4] * len(ones)}))
+    assert scored["same"].to_pylist() == ones
+
+
 def test_a_column_of_empty_strings(model):
     scored = model.predict(pa.table({"one": [""] * 16, "grid": [[""] * 4] * 16}))
     assert scored["same"].to_pylist() == [b""] * 16
