@@ -25,7 +25,7 @@ def serve(descriptor: int) -> None:
     startup.tune_process()
     parent = _Parent(Connection(descriptor))
     logging.root.addHandler(QueueHandler(parent))  # type: ignore[arg-type]
-    warnings.showwarning = parent.warn
+    warnings.showwarning = parent.warn  # type: ignore[assignment]
     for job, settings, levels, tempdir in iter(parent.next_request, None):
         tempfile.tempdir = tempdir
         for name, level in levels.items():

@@ -18,6 +18,8 @@ class SparingFnApiRunner(FnApiRunner):
 
 
 class _SparingBundleManager(ParallelBundleManager):
+    _num_workers: int
+
     def process_bundle(self, inputs: Any, *arguments: Any, **options: Any) -> Any:
         dealt = {name: buffer.partition(self._num_workers) for name, buffer in inputs.items()}
         busy = [n for shares in dealt.values() for n, share in enumerate(shares) if any(share)]
