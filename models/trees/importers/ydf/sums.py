@@ -48,8 +48,9 @@ def of_random_forest(header: Any, model: Any) -> LeafSum | None:
 
     def votes(leaves: Messages) -> Array:
         winner = leaves.field("classifier").numbers("top_value")
-        chosen: Array = winner[:, None] == np.arange(1, classes + 1)  # 0 is the unseen class.
-        return chosen.astype(np.float32) / trees
+        chosen = winner[:, None] == np.arange(1, classes + 1)  # 0 is the unseen class.
+        averaged: Array = chosen.astype(np.float32) / trees
+        return averaged
 
     def shares(leaves: Messages) -> Array | None:
         distribution = leaves.field("classifier").field("distribution")
