@@ -9,6 +9,7 @@ from collections import Counter, defaultdict
 from pathlib import Path
 
 import fastavro
+import pyarrow.parquet as pq
 
 from scorebeam import RequestError
 from scorebeam.transforms.formats import jsonl
@@ -60,11 +61,25 @@ def check_splicing(folder, seeds):
     for number in range(16):
         (folder / f"{number:02}.parquet").write_bytes(sound)
     for seed in seeds:
-        # An odd one, whose size is not measured: for some damage, PyArrow's metadata aborts.
-        (folder / "03.parquet").write_bytes(changed(sound, random.Random(seed)))
+        (path := folder / f"{seed % 16:02}.parquet").write_bytes(
+            changed(sound, random.Random(seed))
+        )
         print(seed, "spliced", file=sys.stderr)
         spliced, alone = read_both_ways(folder, NEEDS)
         assert spliced == alone
+        path.write_bytes(sound)
+
+
+def check_footer(path, sound):
+    """Each byte of it in turn. The rows may be read or refused, but the process has to live."""
+    for at in range(len(sound) - 8 - int.from_bytes(sound[-8:-4], "little"), len(sound) - 8):
+        for bit in 2, 16:
+            path.write_bytes(sound[:at] + bytes([sound[at] ^ bit]) + sound[at + 1 :])
+            print(at, bit, "footer", file=sys.stderr)
+            try:
+                read(path, split_bytes=90)
+            except RequestError as error:
+                assert str(path) in str(error)
 
 
 def changed(data, rng):
@@ -76,6 +91,9 @@ def changed(data, rng):
 
 def main(folder):
     check_splicing(folder / "tiny", range(150))
+    table, sink = TABLE.select(["id", "age"]).append_column("list", [[[1, 2]] * 12]), io.BytesIO()
+    pq.write_table(table, sink, store_schema=False)
+    check_footer(folder / "footer.parquet", sink.getvalue())
     outcomes, path = defaultdict(Counter), folder / "damaged"
     for seed in range(300):
         rng = random.Random(seed)

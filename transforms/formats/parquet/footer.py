@@ -7,10 +7,12 @@ from collections.abc import Collection, Sequence
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from scorebeam.transforms.formats.damage import Damage
 from scorebeam.transforms.formats.nesting import retyped
 
 _WIDTHS = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "INT64": 8, "DOUBLE": 8, "INT96": 8}
 _SHORTEST_TRUNCATED_BOUND = 60
+_ANY_FILE_BYTES = 2**62
 _AS_STORED = {pa.type_for_alias(n).id for n in ["bool", "i4", "i8", "f4", "f8", "string"]}
 
 
@@ -42,6 +44,18 @@ def range_index(metadata: pq.FileMetaData) -> dict[str, range]:
     return {}
 
 
+def _check_chunks(metadata: pq.FileMetaData, group: int, leaves: Sequence[int]) -> None:
+    """PyArrow's accessors end the process on a damaged entry, where its reader raises OSError.
+
+    So the reader plans a fetch first. Its file is closed, which stops it from going any further.
+    """
+    reader = pq.ParquetReader()
+    with pa.BufferReader(pa.foreign_buffer(0, _ANY_FILE_BYTES)) as stand_in:
+        reader.open(stand_in, metadata=metadata, pre_buffer=True)
+    with contextlib.suppress(pa.ArrowInvalid):
+        next(reader.iter_batches(1, [group], leaves, False), None)
+
+
 class Leaves:
     """The stored columns of single values that make up some of a file's columns."""
 
@@ -52,12 +66,13 @@ class Leaves:
         columns = {leaf: schema.column(leaf) for leaf in self.owners}
         self._widths = {n: _WIDTHS.get(c.physical_type, c.length) for n, c in columns.items()}
         self._strings = [n for n, column in columns.items() if column.physical_type == "BYTE_ARRAY"]
+        self._checked: set[int] = set()
         self.has_nested_strings = any(len(paths[leaf]) > 1 for leaf in self._strings)
 
     def row_bytes(self, groups: Sequence[int]) -> dict[str, float]:
         """Each column's bytes in a mean row. Strings that repeat may take many more."""
         sizes, rows = dict.fromkeys(self.owners.values(), 0.0), 0
-        for group in map(self._metadata.row_group, groups):
+        for group in map(self._group, groups):
             rows += group.num_rows
             for leaf, name in self.owners.items():
                 chunk = group.column(leaf)
@@ -98,10 +113,18 @@ class Leaves:
         return found
 
     def _chunks(self, leaf: int, groups: Sequence[int]) -> list[pq.ColumnChunkMetaData]:
-        return [self._metadata.row_group(index).column(leaf) for index in groups]
+        return [self._group(index).column(leaf) for index in groups]
+
+    def _group(self, index: int) -> pq.RowGroupMetaData:
+        if index not in self._checked:
+            _check_chunks(self._metadata, index, list(self.owners))
+            self._checked.add(index)
+        return self._metadata.row_group(index)
 
 
 def _bounds(chunk: pq.ColumnChunkMetaData) -> list[int]:
     """The lengths of the least and the greatest string, if the writer kept those."""
+    if chunk.physical_type != "BYTE_ARRAY":  # To ask for its statistics would end the process.
+        raise Damage("its footer gives two types for one column")
     found = chunk.statistics
     return [len(found.min_raw), len(found.max_raw)] if found and found.has_min_max else []
