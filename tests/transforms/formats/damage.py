@@ -79,7 +79,8 @@ def check_footer(path, sound):
             try:
                 read(path, split_bytes=90)
             except RequestError as error:
-                assert str(path) in str(error)
+                if str(path) not in str(error):
+                    raise
 
 
 def changed(data, rng):
