@@ -1,7 +1,6 @@
 """Training 100 trees of depth 6 on every core, from rows in memory to a saved model.
 
-Each library bins the data within the timing, and takes it in the layout that suits it. All take
-steps of the same size, which for several classes needs different learning rates.
+Each library bins the data within the timing, and takes it in the layout that suits it.
 """
 
 import tempfile
@@ -20,14 +19,17 @@ from scorebeam.models.model import usable_cores
 
 TREES, DEPTH, RATE = 100, 6, 0.1
 HELD_OUT_ROWS, WARM_UP_ROWS = 50_000, 2_000
+# LightGBM multiplies three classes' hessians by 3 / 2, where XGBoost and scorebeam double them.
+LIGHTGBM_STEP = RATE * 2 / (3 / 2)
 CASES = {
-    "500,000 rows by 50, two classes": (500_000, 50, 0, 2),
-    "200,000 rows by 20, half of them categorical, three classes": (200_000, 10, 10, 3),
+    "500,000 rows by 50, two classes": (500_000, 50, 0, 2, RATE),
+    "200,000 rows by 20, half of them categorical, three classes": (200_000, 10, 10, 3, RATE),
+    "The same, with steps as large as LightGBM's": (200_000, 10, 10, 3, LIGHTGBM_STEP),
 }
 
 
 def run(wanted):
-    for case, (rows, numeric, categorical, classes) in CASES.items():
+    for case, (rows, numeric, categorical, classes, rate) in CASES.items():
         if not wanted(case):
             continue
         x, y = make_rows(rows + HELD_OUT_ROWS, numeric, categorical, classes)
@@ -35,8 +37,8 @@ def run(wanted):
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "model.json")
             for name, prepare in LIBRARIES.items():
-                prepare(x[:WARM_UP_ROWS], y[:WARM_UP_ROWS], numeric, classes, path)()
-                fit = prepare(x[:rows], y[:rows], numeric, classes, path)
+                prepare(x[:WARM_UP_ROWS], y[:WARM_UP_ROWS], numeric, classes, rate, path)()
+                fit = prepare(x[:rows], y[:rows], numeric, classes, rate, path)
                 start = time.perf_counter()
                 predict = fit()
                 rates[name] = rows / (time.perf_counter() - start)
@@ -56,12 +58,7 @@ def make_rows(rows, numeric, categorical, classes):
     return np.hstack([numbers, codes], dtype=np.float32), y
 
 
-def xgboost_rate(classes):
-    """LightGBM multiplies softmax hessians by k / (k - 1). XGBoost and scorebeam double them."""
-    return RATE if classes == 2 else RATE * 2 * (classes - 1) / classes
-
-
-def with_scorebeam(x, y, numeric, classes, path):
+def with_scorebeam(x, y, numeric, classes, rate, path):
     def table(x):
         return pa.table({f"f{index}": column for index, column in enumerate(x.T)})
 
@@ -70,7 +67,7 @@ def with_scorebeam(x, y, numeric, classes, path):
         return np.array(scores.to_pylist(), np.float32)
 
     rows = table(x).append_column("y", pa.array(y))
-    settings = {"num_trees": TREES, "max_depth": DEPTH, "learning_rate": xgboost_rate(classes)}
+    settings = {"num_trees": TREES, "max_depth": DEPTH, "learning_rate": rate}
     settings |= {"categorical": rows.schema.names[numeric:]}
 
     def fit():
@@ -80,8 +77,8 @@ def with_scorebeam(x, y, numeric, classes, path):
     return fit
 
 
-def with_xgboost(x, y, numeric, classes, path):
-    settings = {"max_depth": DEPTH, "eta": xgboost_rate(classes), "nthread": usable_cores()}
+def with_xgboost(x, y, numeric, classes, rate, path):
+    settings = {"max_depth": DEPTH, "eta": rate, "nthread": usable_cores()}
     settings |= {"objective": "binary:logistic"}
     if classes > 2:
         settings |= {"objective": "multi:softprob", "num_class": classes}
@@ -96,7 +93,7 @@ def with_xgboost(x, y, numeric, classes, path):
     return fit
 
 
-def with_lightgbm(x, y, numeric, classes, path):
+def with_lightgbm(x, y, numeric, classes, _, path):
     settings = {"max_depth": DEPTH, "num_leaves": 2**DEPTH, "learning_rate": RATE, "lambda_l2": 1}
     settings |= {"objective": "binary", "num_threads": usable_cores(), "verbose": -1}
     if classes > 2:
