@@ -63,22 +63,23 @@ def sklearn_with_own_link(frame, labels, path):
     return trained.predict(frame)
 
 
-def catboost(frame, labels, path, categories=None):
+def catboost(frame, labels, path, categories=None, **settings):
     from catboost import CatBoostClassifier
 
     frame = frame if categories else frame[NUMBERS]
     trained = CatBoostClassifier(
-        5, cat_features=categories, thread_count=1, allow_writing_files=False
+        5, cat_features=categories, thread_count=1, allow_writing_files=False, **settings
     )
     trained.fit(frame, labels, verbose=False).save_model(str(path))
     return trained.predict_proba(frame)
 
 
-def ydf(frame, labels, path, learner="GradientBoostedTreesLearner"):
+def ydf(frame, labels, path, learner="GradientBoostedTreesLearner", **settings):
     import ydf
 
     frame = frame.astype({"plan": str}).assign(label=labels)
-    trained = getattr(ydf, learner)("label", num_trees=5, num_threads=1).train(frame, verbose=0)
+    untrained = getattr(ydf, learner)("label", num_trees=5, num_threads=1, **settings)
+    trained = untrained.train(frame, verbose=0)
     trained.save(str(path))
     return trained.predict(frame)
 
@@ -116,9 +117,17 @@ TRAINED = {
     "sklearn": (sklearn, "scorebeam"),
     "sklearn_fallback": (sklearn_with_own_link, "sklearn"),
     "catboost": (catboost, "scorebeam"),
-    "catboost_fallback": (functools.partial(catboost, categories=["plan"]), "catboost"),
+    "catboost_deferred": (functools.partial(catboost, categories=["plan"]), "catboost, then"),
+    "catboost_fallback": (
+        functools.partial(catboost, grow_policy="Depthwise", categories=["plan"]),
+        "catboost",
+    ),
     "ydf": (ydf, "scorebeam"),
-    "ydf_fallback": (functools.partial(ydf, learner="RandomForestLearner"), "ydf"),
+    "ydf_deferred": (functools.partial(ydf, learner="RandomForestLearner"), "ydf, then"),
+    "ydf_fallback": (
+        functools.partial(ydf, learner="RandomForestLearner", split_axis="SPARSE_OBLIQUE"),
+        "ydf",
+    ),
     "onnx": (onnx, "scorebeam"),
     "onnx_fallback": (functools.partial(onnx, linear=True), "ONNX Runtime"),
     "own": (own, "Python"),
