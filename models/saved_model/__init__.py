@@ -4,7 +4,8 @@
 rows enter that graph: `signature` reads its inputs and `parsing` its parse ops, `packing` fills one
 input from several columns, and `inputs` lays columns out as tensors. `old_trees` and `bucketize`
 stand in for ops that TensorFlow has dropped. `model` joins these around a `session`, which runs
-only what `permissions` allows. `strings` and `embeddings` spare it the slowest work on each row.
+only what `permissions` allows. `strings` and `embeddings` spare it the slowest work on each row,
+the latter by `editing` the graph.
 """
 
 from pathlib import Path

@@ -1,117 +1,117 @@
-"""Skips the combining of embeddings in each run where there is only one for a row.
+"""Skips the steps of an embedding lookup in each run that has no use for them.
 
-Embedding and linear columns add up or average the vectors of a row's ids with a SparseSegment op,
-which is slow even if no row has two. The sum or mean of one vector is that vector, to the bit, so
-such a run only has to gather them. The graph checks this each time, and keeps the op for the rest.
+Embedding and linear columns drop unknown ids, add up or average the vectors of each row, and zero
+the rows that had none. Each step is slow even when it changes nothing. So each gets a branch that
+tests for this in the graph, and keeps the export's own op for all other runs.
 """
 
 from collections.abc import Collection, Sequence
-from typing import Any
 
+from scorebeam.models.saved_model.editing import NodeEditor, control_inputs, redefine, type_attr
 from scorebeam.models.saved_model.graph import Graph, Node, data_inputs
 from scorebeam.models.saved_model.runtime import tf
 
-_COMBINERS = ("SparseSegmentSum", "SparseSegmentMean", "SparseSegmentSqrtN")
 
-
-def skip_needless_combining(graph: Graph, targets: Sequence[str], fed: Collection[str]) -> None:
+def add_shortcuts(graph: Graph, targets: Sequence[str], fed: Collection[str]) -> None:
     """Every tensor keeps its name and its value. Those `fed` may not be what their ops compute."""
     nodes = graph.needed(targets)
     if all(node.op != "Enter" for node in nodes):  # New constants would fall outside a loop.
         for node in nodes:
-            if node.op in _COMBINERS:
-                _Lookup(graph, node, fed).add_branch()
+            if node.op in _SHORTCUTS:
+                _SHORTCUTS[node.op](NodeEditor(graph, node, fed))
 
 
-class _Lookup:
-    def __init__(self, graph: Graph, combiner: Node, fed: Collection[str]) -> None:
-        self._graph, self._combiner, self._fed = graph, combiner, fed
-        self._before = _control_inputs(combiner)
+def _skip_masking(edit: NodeEditor) -> None:
+    """Gathering the rows where a mask is true gives them all, if it is true for each."""
+    values, places, _ = data_inputs(node := edit.node)
+    flat = edit.maker(places, "Reshape")
+    if not (flat and _gathers_rows(edit, node) and edit.holds(data_inputs(flat)[1], -1)):
+        return
+    if not (where := edit.maker(data_inputs(flat)[0], "Where")):
+        return
+    dtype, zero, one = type_attr(node, "Tparams"), edit.constant(0), edit.constant(1)
+    mask_type = type_attr(where, "T") if "T" in where.attr else tf.bool
+    shape = edit.add("Shape", values, *control_inputs(node), T=dtype)
+    rows = edit.add("Gather", shape, zero, Tparams=tf.int32, Tindices=tf.int32)
+    fits = edit.add("Equal", edit.add("Size", where.input[0], T=mask_type), rows, T=tf.int32)
+    found = edit.add("Shape", where.name, T=tf.int64)
+    is_full = edit.add("Equal", found, edit.add("Pack", rows, one, T=tf.int32, N=2), T=tf.int32)
+    keeps_all = edit.add("LogicalAnd", fits, edit.add("All", is_full, zero))
+    whole, to_mask = edit.switch(values, dtype, keeps_all)
+    edit.merge(dtype, whole, edit.copy(node, to_mask))
 
-    def add_branch(self) -> None:
-        node = self._combiner
-        table, ids, id_type = self._table_and_ids()
-        rows, row_type = data_inputs(node)[2], _type(node, "Tsegmentids")
-        value_type = _type(node, "T")
 
-        zero, one = (self._constant(number, row_type) for number in (0, 1))
-        count = self._add("Size", ids, *self._before, T=id_type, out_type=row_type)
-        each_once = self._add("Range", zero, count, one, Tidx=row_type)
-        is_in_place = self._add("Equal", rows, each_once, T=row_type)
-        is_single = self._add("All", is_in_place, zero, Tidx=row_type)
-        switch = self._add("Switch", ids, is_single, T=id_type)
-        types = {"Tparams": value_type, "Tindices": id_type, "Taxis": row_type}
-        gathered = self._add("GatherV2", table, f"{switch}:1", zero, **types)
-        types = {"T": value_type, "Tidx": id_type, "Tsegmentids": row_type}
-        combined = self._add(node.op, table, f"{switch}:0", rows, **types)
-        _become(node, "Merge", gathered, combined, T=value_type)
-        node.attr["N"].i = 2
+def _skip_combining(edit: NodeEditor) -> None:
+    """The sum or mean of one vector is that vector, to the bit."""
+    node, rows = edit.node, data_inputs(edit.node)[2]
+    dtype, row_type = type_attr(node, "T"), type_attr(node, "Tsegmentids")
+    before = control_inputs(node)
+    table, ids, id_type = _table_and_ids(edit, before)
+    zero, one = edit.constant(0, row_type), edit.constant(1, row_type)
+    count = edit.add("Size", ids, *before, T=id_type, out_type=row_type)
+    each_once = edit.add("Range", zero, count, one, Tidx=row_type)
+    is_single = edit.add("All", edit.add("Equal", rows, each_once, T=row_type), edit.constant(0))
+    single, several = edit.switch(ids, id_type, is_single)
+    edit.merge(
+        dtype,
+        edit.add("Gather", table, single, Tparams=dtype, Tindices=id_type),
+        edit.add(node.op, table, several, rows, T=dtype, Tidx=id_type, Tsegmentids=row_type),
+    )
 
-    def _table_and_ids(self) -> tuple[str, str, Any]:
-        """A lookup gathers a vector for each distinct id, and has the op gather from those.
 
-        TensorFlow's optimizer would cut that detour out, but does not see it past the new branch.
-        """
-        vectors, places, _ = data_inputs(self._combiner)
-        gather = self._graph.node(gathered := self._origin(vectors))
-        if gathered not in self._fed and self._gathers_rows(gather):
-            table, distinct = data_inputs(gather)[:2]
-            unique = self._graph.node(distinct := self._origin(distinct))
-            outputs = [f"{unique.name}:0", f"{unique.name}:1"]
-            is_detour = unique.op == "Unique" and outputs == [distinct, self._origin(places)]
-            if is_detour and not any(output in self._fed for output in outputs):
-                self._before += _control_inputs(gather) + _control_inputs(unique)
-                if gather.op == "ResourceGather":
-                    table = self._read_whole(gather)
-                return table, unique.input[0], _type(unique, "T")
-        return vectors, places, _type(self._combiner, "Tidx")
+def _skip_zeroing(edit: NodeEditor) -> None:
+    """Choosing zeros for the rows that SparseFillEmptyRows found empty, if it found none."""
+    condition, zeros, vectors = data_inputs(node := edit.node)
+    tile, zeros_like = edit.maker(condition, "Tile"), edit.maker(zeros, "ZerosLike")
+    if not (tile and zeros_like and data_inputs(zeros_like) == [vectors]):
+        return
+    column = edit.maker(data_inputs(tile)[0], "Reshape")
+    if not (column and edit.maker(empty := data_inputs(column)[0], "SparseFillEmptyRows")):
+        return
+    dtype = type_attr(node, "T")
+    has_empty = edit.add("Any", empty, edit.constant(0), *control_inputs(node))
+    to_zero, whole = edit.switch(vectors, dtype, has_empty)
+    tiled = edit.copy(tile, edit.switch(column.name, tf.bool, has_empty)[0])
+    edit.merge(dtype, whole, edit.copy(node, tiled, edit.copy(zeros_like, to_zero), to_zero))
 
-    def _gathers_rows(self, node: Node) -> bool:
-        if "batch_dims" in node.attr and node.attr["batch_dims"].i:
-            return False
-        if node.op == "GatherV2":
-            axis = self._graph.constant(node.input[2])
-            return axis is not None and axis.tolist() == [0]
-        return node.op in ("Gather", "ResourceGather")
 
-    def _read_whole(self, gather: Node) -> str:
-        """Free of cost, unless a ResourceGather has run: the variable is then copied when read."""
-        (variable, ids), dtype = data_inputs(gather), _type(gather, "dtype")
-        table = self._add("ReadVariableOp", variable, *_control_inputs(gather), dtype=dtype)
-        _become(gather, "Gather", table, ids, Tparams=dtype, Tindices=_type(gather, "Tindices"))
-        return table
+_SHORTCUTS = {"GatherV2": _skip_masking, "Select": _skip_zeroing} | {
+    f"SparseSegment{kind}": _skip_combining for kind in ("Sum", "Mean", "SqrtN")
+}
 
-    def _origin(self, tensor: str) -> str:
-        for _ in self._graph.nodes:  # Bounded, since a damaged graph may have a cycle.
-            if tensor in self._fed or (node := self._graph.node(tensor)).op != "Identity":
+
+def _table_and_ids(edit: NodeEditor, before: list[str]) -> tuple[str, str, tf.DType]:
+    """A lookup gathers a vector for each distinct id, and then has the op gather from those.
+
+    TensorFlow's optimizer would cut that detour out, but does not see it past the new branch.
+    `before` gains what the nodes that are passed over had to wait for.
+    """
+
+    def origin(tensor: str) -> str:
+        for _ in edit.graph.nodes:  # Bounded, since a damaged graph may have a cycle.
+            if not (identity := edit.maker(tensor, "Identity")):
                 break
-            self._before += _control_inputs(node)
-            [tensor] = data_inputs(node)
+            before.extend(control_inputs(identity))
+            [tensor] = data_inputs(identity)
         return tensor
 
-    def _constant(self, number: int, dtype: Any) -> str:
-        name = self._add("Const", dtype=dtype)
-        self._graph.node(name).attr["value"].tensor.CopyFrom(tf.make_tensor_proto(number, dtype))
-        return name
-
-    def _add(self, op: str, *inputs: str, **types: Any) -> str:
-        name = f"{self._combiner.name}/scorebeam_{len(self._graph.nodes)}"
-        node = self._graph.nodes[name] = tf.compat.v1.NodeDef(name=name)
-        _become(node, op, *inputs, **types)
-        return name
-
-
-def _become(node: Node, op: str, *inputs: str, **types: Any) -> None:
-    node.op, node.input[:] = op, inputs
-    node.ClearField("attr")
-    for name, dtype in types.items():
-        node.attr[name].type = dtype.as_datatype_enum
+    vectors, places, _ = data_inputs(edit.node)
+    gather = edit.maker(origin(vectors), "Gather", "GatherV2", "ResourceGather")
+    unique = edit.maker(origin(places), "Unique")
+    if gather and unique and _gathers_rows(edit, gather):
+        table, distinct = data_inputs(gather)[:2]
+        outputs = [origin(distinct), origin(places)]
+        if outputs == [f"{unique.name}:0", f"{unique.name}:1"] and edit.maker(outputs[0], "Unique"):
+            before += control_inputs(gather) + control_inputs(unique)
+            if gather.op == "ResourceGather":
+                # Once one of these has run, every reading of the whole variable copies it.
+                dtype, id_type = type_attr(gather, "dtype"), type_attr(gather, "Tindices")
+                table = edit.add("ReadVariableOp", table, *control_inputs(gather), dtype=dtype)
+                redefine(gather, "Gather", table, distinct, Tparams=dtype, Tindices=id_type)
+            return table, unique.input[0], type_attr(unique, "T")
+    return vectors, places, type_attr(edit.node, "Tidx")
 
 
-def _type(node: Node, attr: str) -> Any:
-    """An export may leave out the type of an index if that is the default."""
-    return tf.as_dtype(node.attr[attr].type) if attr in node.attr else tf.int32
-
-
-def _control_inputs(node: Node) -> list[str]:
-    return [name for name in node.input if name.startswith("^")]
+def _gathers_rows(edit: NodeEditor, gather: Node) -> bool:
+    is_batched = "batch_dims" in gather.attr and gather.attr["batch_dims"].i
+    return not is_batched and (gather.op != "GatherV2" or edit.holds(data_inputs(gather)[2], 0))

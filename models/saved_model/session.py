@@ -11,7 +11,7 @@ import numpy as np
 from scorebeam.errors import DataError, RequestError, ScorebeamError, first_line
 from scorebeam.models.columns.tensors import Array, StringTensor, Values
 from scorebeam.models.options import ModelOptions
-from scorebeam.models.saved_model.embeddings import skip_needless_combining
+from scorebeam.models.saved_model.embeddings import add_shortcuts
 from scorebeam.models.saved_model.export import Export
 from scorebeam.models.saved_model.graph import Node, damaged, missing_op, node_name
 from scorebeam.models.saved_model.permissions import check_ops
@@ -40,7 +40,7 @@ class Session:
         inputs = receiver.raw + ([receiver.examples] if receiver.examples else [])
         inputs += receiver.parsed if receiver.bypasses_parsing else []
         fed = dict.fromkeys(tensor for input_ in inputs for tensor in input_.tensors)
-        skip_needless_combining(export.graph, targets, {*fed, *targets})
+        add_shortcuts(export.graph, targets, {*fed, *targets})
         self._callables: dict[tuple[tuple[str, ...], ...], Callable[..., list[Any]]] = {}
         # One that outlived TensorFlow's modules would print an error as Python exits.
         weakref.finalize(self, self._callables.clear)

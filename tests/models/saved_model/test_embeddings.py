@@ -141,3 +141,23 @@ def test_a_combiner_that_is_no_lookup(tmp_path, in_loop):
 
     scored = load_model(save_graph(tmp_path / "model", build)).predict(pa.table({"ids": [4, 7, 1]}))
     assert scored["total"].to_pylist() == [[8, 9]] * 3
+
+
+@pytest.mark.parametrize(
+    ("make_mask", "expected"),
+    [
+        (lambda x: x > 0, [1, 2, 3, 4]),
+        (lambda x: x[:2] > 0, [1, 2, 0, 0]),
+        (lambda x: x - 2, [1, 3, 4, 0]),
+        (lambda x: tf.reshape(x, [2, 2]) > 2, [2, 1, 2, 2]),
+    ],
+    ids=["all", "shorter", "numbers", "matrix"],
+)
+def test_only_a_mask_that_keeps_every_row_is_skipped(tmp_path, make_mask, expected):
+    def build():
+        x = v1.placeholder(tf.int32, [4])
+        kept = tf.gather(x, tf.reshape(tf.where(make_mask(x)), [-1]))
+        return {"x": x}, {"kept": tf.reshape(tf.pad(kept, [[0, 4]])[:4], [4])}
+
+    model = load_model(save_graph(tmp_path / "model", build))
+    assert model.predict(pa.table({"x": [1, 2, 3, 4]}))["kept"].to_pylist() == expected
