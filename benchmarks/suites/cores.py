@@ -1,5 +1,6 @@
 """What decides how well the tree job uses many cores: its overhead, Python's lock, and memory."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -17,7 +18,7 @@ from scorebeam.models.model import as_batch
 from scorebeam.transforms.formats.encoding.encoders import encode_parquet
 
 ROWS = 10_000_000
-_PROFILER = Path(sys.executable).with_name("py-spy"), "record", "--format", "raw", "--rate", 500
+_PROFILER = Path(sys.executable).with_name("py-spy"), "record", "--nonblocking", "--format", "raw"
 
 
 def job(rows: int, *options: object):
@@ -49,16 +50,19 @@ def against_its_parts(case: str) -> Comparison:
 
 
 def samples_in_steps(rows: int, *profiler_options: str) -> tuple[int, int]:
-    """How often py-spy finds one worker in the job's steps: before the commit, and in it."""
+    """How often py-spy finds one worker in the job's steps: before the commit, and in it.
+
+    A sample fails if the stack changes under it, which takes the lock, so failures count too.
+    """
     shutil.rmtree(OUTPUT, ignore_errors=True)
     OUTPUT.mkdir(parents=True)
     files = "--model", data.tree_model(), "--input", data.text_keyed_rows(rows)
     ours = "-m", "scorebeam", "score", *files, "--key", "id", "--output", OUTPUT / "ours"
-    profiler = *_PROFILER, *profiler_options, "--output", OUTPUT / "stacks", "--"
+    profiler = *_PROFILER, *profiler_options, "--rate", 1000, "--output", OUTPUT / "stacks", "--"
     command = *profiler, sys.executable, *ours, "--workers", 1
-    subprocess.run([*map(str, command)], capture_output=True)  # It may miss its child's exit.
-    assert (OUTPUT / "ours/_SUCCESS").exists()
-    counts = [0, 0]
+    run = subprocess.run([*map(str, command)], capture_output=True, text=True)
+    assert (OUTPUT / "ours/_SUCCESS").exists()  # py-spy's own code says little of the job.
+    counts = [int(re.findall(r"Errors: (\d+)", run.stdout)[0]), 0]
     for line in (OUTPUT / "stacks").read_text().splitlines():
         stack, count = line.rsplit(" ", 1)
         counts["commit (" in stack] += int(count) * ("process_bundle" in stack)
@@ -67,7 +71,8 @@ def samples_in_steps(rows: int, *profiler_options: str) -> tuple[int, int]:
 
 def lock_share(case: str) -> Comparison:
     (held, committing), (busy, _) = samples_in_steps(ROWS, "--gil"), samples_in_steps(ROWS)
-    held -= samples_in_steps(SMALL, "--gil")[0]
+    start_up = samples_in_steps(SMALL, "--gil")[0]
+    held, busy = held - start_up, busy - start_up
     note = f"the commit holds it for {100 * committing / busy:.1f}% more"
     return Comparison(case, 100 * held / busy, {}, "%", note)
 
