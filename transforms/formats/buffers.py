@@ -8,8 +8,7 @@ import numpy.typing as npt
 import pyarrow as pa
 
 from scorebeam.jit import compiled, compiled_in_place
-from scorebeam.jit.wire import Bytes as Bytes
-from scorebeam.jit.wire import as_int as as_int
+from scorebeam.jit.wire import Bytes, as_int
 
 Positions = npt.NDArray[np.int64]
 

@@ -6,15 +6,9 @@ import pyarrow as pa
 
 from scorebeam.jit import compiled_in_place
 from scorebeam.jit.intrinsics import prefetch
+from scorebeam.jit.wire import Bytes, as_int
 from scorebeam.models.columns.conversion import Mask
-from scorebeam.transforms.formats.buffers import (
-    NO_BYTES,
-    Bytes,
-    Positions,
-    as_int,
-    same_bytes,
-    unpack,
-)
+from scorebeam.transforms.formats.buffers import NO_BYTES, Positions, same_bytes, unpack
 from scorebeam.transforms.joining.keys import fingerprints, nulls_in
 
 Rows = npt.NDArray[np.int32]

@@ -5,7 +5,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from scorebeam.jit import compiled
-from scorebeam.transforms.formats.buffers import Bytes, Positions, frozen
+from scorebeam.jit.wire import Bytes
+from scorebeam.transforms.formats.buffers import Positions, frozen
 
 
 def reordered(batch: pa.RecordBatch, order: Positions) -> pa.RecordBatch:
