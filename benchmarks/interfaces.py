@@ -1,4 +1,4 @@
-"""INTERFACE MODEL INPUT OUTPUT: scoring or evaluating trees through the Python interfaces."""
+"""INTERFACE PATH PATH OUTPUT: a job through one of scorebeam's Python interfaces."""
 
 import sys
 
@@ -44,6 +44,21 @@ def evaluate_transforms(model, source, output):
     with _pipeline() as pipeline:
         batches = pipeline | ReadBatches(source, needed_by=predict) | predict
         batches | Evaluate(evaluator) | beam.Map(save)
+
+
+def rejoin_function(source, predictions, output):
+    import scorebeam
+
+    scorebeam.rejoin(input=source, predictions=predictions, output=output, key="id")
+
+
+def rejoin_transforms(source, predictions, output):
+    from scorebeam.transforms import ReadBatches, Rejoin, WriteBatches
+
+    with _pipeline() as pipeline:
+        inputs = pipeline | "Inputs" >> ReadBatches(source)
+        scores = pipeline | "Predictions" >> ReadBatches(predictions)
+        (inputs, scores) | Rejoin("id") | WriteBatches(output)
 
 
 def dicts(model, source, output):

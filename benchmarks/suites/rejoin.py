@@ -68,9 +68,8 @@ def against_duckdb(
 ) -> Comparison:
     inputs, predictions = sides(rows)
     if interface:
-        ours = python(
-            "-m", "benchmarks.rejoin_interfaces", interface, inputs, predictions, OUTPUT / "ours"
-        )
+        paths = inputs, predictions, OUTPUT / "ours"
+        ours = python("-m", "benchmarks.interfaces", f"rejoin_{interface}", *paths)
     else:
         ours = scorebeam("rejoin", "--input", inputs, "--predictions", predictions)
     theirs = peer("duckdb_join", inputs, predictions)
