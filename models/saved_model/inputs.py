@@ -90,9 +90,9 @@ class Sparse(GraphInput):
 
     def arrays(self, column: pa.Array) -> tuple[Values, ...]:
         values, rows = _values(column), np.arange(len(column))
-        if not is_list(column.type):
+        if self.depth == 1 and (not is_list(column.type) or row_lengths(column).max() <= 1):
             indices = np.zeros((values.size, 2), np.int64)
-            indices[:, 0] = rows[to_numpy(column.is_valid())] if column.null_count else rows
+            indices[:, 0] = rows if values.size == len(rows) else row_lengths(column).nonzero()[0]
             return indices, values, np.array([len(column), min(values.size, 1)])
         axes, shape = [rows], [len(column)]
         for lengths in _lengths(column, self.depth):
