@@ -14,8 +14,9 @@ HEADLINES = {
     ("kernel", "XGBoost, 500 trees of depth 6"): "The same trees, in memory on one core",
     ("explanations", "XGBoost, 500 trees of depth 6"): "Exact SHAP values for the same trees",
     ("estimator_job", "TFRecord, CPU per row"): "Scoring TFRecord with a TensorFlow DNN",
-    ("rejoin", "CPU per row, 5M rows"): "Joining 5M scores to their rows, in CPU time",
-    ("rejoin", "Wall time, 5M rows"): "The same join, against one in memory",
+    ("rejoin", "Our own scores, 50M rows"): "Joining 50M of our scores to their rows",
+    ("rejoin", "Wall time, 50M rows"): "Joining 50M shuffled predictions",
+    ("rejoin", "CPU per row, 5M rows"): "The shuffled join against Beam's own, in CPU time",
 }
 CHARTED = [("tree_job", "Parquet, 10M rows"), ("tree_job", "Parquet, 10M rows, other peers")]
 HEADLINE_CASES = {*HEADLINES, *CHARTED}
