@@ -22,7 +22,9 @@ PACKAGED = [
 ]
 PROGRAM = """
 import models, scorebeam, sys
-scorebeam.score(model=sys.argv[1], input=sys.argv[2], output="out")
+scorebeam.score(model=sys.argv[1], input=sys.argv[2], output="from-child")
+import apache_beam  # From now on, jobs run in this process.
+scorebeam.score(model=sys.argv[1], input=sys.argv[2], output="from-caller")
 print(models.OWNER, sys.modules["scorebeam.models.model"].__file__)
 """
 
@@ -75,4 +77,5 @@ def test_an_install_runs_in_a_folder_with_its_own_models_package(tmp_path, origi
         env=os.environ | {"PYTHONPATH": str(site)},
     )
     assert shown.split() == ["theirs", str(site / "scorebeam/models/model.py")]
-    assert len(pd.read_parquet(project / "out")) == 1000
+    for output in "from-child", "from-caller":
+        assert len(pd.read_parquet(project / output)) == 1000
