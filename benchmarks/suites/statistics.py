@@ -8,12 +8,14 @@ from benchmarks import data
 from benchmarks.measure import WORK, Comparison, Usage, run_command
 
 _IMPORTS = """
+from scorebeam.pipeline.lifecycle import startup
+startup.tune_process()  # As the command does, before Arrow's import.
 from scorebeam.pipeline.cli.main import main
 from scorebeam.pipeline.jobs import score
 from scorebeam.pipeline.lifecycle import commit
 """
 _WITHOUT = f"""{_IMPORTS}
-score.Scorer.plan_statistics = score.ScoreJob._monitor = lambda *_, **__: None
+score.Scorer.plan_statistics = score.plan_monitor = lambda *_, **__: None
 commit._documents = lambda *_: {{}}
 main()
 """
