@@ -9,7 +9,7 @@ import numpy as np
 from scorebeam.jit import compiled, compiled_in_place
 from scorebeam.jit.intrinsics import SEARCHED_BYTES, bytes_before
 from scorebeam.jit.wire import Bytes, as_int
-from scorebeam.transforms.formats.buffers import Positions, doubled, frozen
+from scorebeam.transforms.formats.buffers import Positions, frozen
 from scorebeam.transforms.formats.records import RecordBlock
 
 _QUOTE, _BACKSLASH, _LF, _CR, _SPACE, _TAB, _NUL = b'"\\\n\r \t\0'
@@ -49,10 +49,11 @@ class Dialect(NamedTuple):
 
 def frame_lines(data: Bytes, at_end: bool, dialect: Dialect) -> tuple[RecordBlock, Fault | None]:
     """Records with their line ends, less the empty ones, up to the first fault."""
-    starts, stops, consumed, empty_rows, is_multiline, fault = _scan(
-        data, dialect.codes, dialect.width, dialect.quotes_cells, at_end
+    starts, stops = np.empty((2, _count_line_ends(data) + 1), np.int64)
+    rows, consumed, empty_rows, is_multiline, fault = _scan(
+        data, dialect.codes, dialect.width, dialect.quotes_cells, at_end, starts, stops
     )
-    block = RecordBlock(data, starts, stops, consumed, len(starts), empty_rows, is_multiline)
+    block = RecordBlock(data, starts[:rows], stops[:rows], consumed, rows, empty_rows, is_multiline)
     return block, Fault(fault) if fault else None
 
 
@@ -103,11 +104,24 @@ def last_bytes(data: Bytes, stops: Positions) -> Bytes:
     return found
 
 
-@compiled
+@compiled_in_place
+def _count_line_ends(data: Bytes) -> int:
+    count = 0
+    for index in range(len(data)):
+        count += (data[index] == np.uint8(_LF)) | (data[index] == np.uint8(_CR))
+    return count
+
+
+@compiled_in_place
 def _scan(
-    data: Bytes, codes: tuple[int, int, int], width: int, quotes_cells: bool, at_end: bool
-) -> tuple[Positions, Positions, int, int, bool, int]:
-    starts, stops = np.empty(1024, np.int64), np.empty(1024, np.int64)
+    data: Bytes,
+    codes: tuple[int, int, int],
+    width: int,
+    quotes_cells: bool,
+    at_end: bool,
+    starts: Positions,
+    stops: Positions,
+) -> tuple[int, int, int, bool, int]:
     count = start = empty_rows = fault = 0
     separator, is_multiline = codes[0], False
     while start < len(data):
@@ -127,12 +141,10 @@ def _scan(
         if at == stop:
             empty_rows += has_separator
         else:
-            if count == len(starts):
-                starts, stops = doubled(starts), doubled(stops)
             starts[count], stops[count] = start, stop
             count += 1
         start = stop
-    return starts[:count], stops[:count], start, empty_rows, is_multiline, fault
+    return count, start, empty_rows, is_multiline, fault
 
 
 @compiled_in_place

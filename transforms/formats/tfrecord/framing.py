@@ -4,21 +4,15 @@ import numpy as np
 import pyarrow as pa
 
 from scorebeam.jit import compiled, compiled_in_place
-from scorebeam.jit.intrinsics import crc32c_step
+from scorebeam.jit.intrinsics import crc32c_step, prefetch
 from scorebeam.jit.wire import Bytes
 from scorebeam.transforms.formats import signatures
 from scorebeam.transforms.formats.base import MAX_RECORD_BYTES
-from scorebeam.transforms.formats.buffers import (
-    Positions,
-    copy_bytes,
-    doubled,
-    frozen,
-    load32,
-    unpack,
-)
+from scorebeam.transforms.formats.buffers import Positions, copy_bytes, frozen, load32, unpack
 
 HEADER_BYTES, FOOTER_BYTES = 12, 4
 WHOLE, BAD_LENGTH, TOO_LONG = range(3)
+_BYTES_AHEAD, _CACHE_LINE = 4096, 64
 
 
 def _crc32c_tables() -> Positions:
@@ -36,28 +30,33 @@ _TABLES = _crc32c_tables().astype(np.uint32)
 _mask_checksum = compiled(signatures.mask_checksum)
 
 
-@compiled
 def find_records(data: Bytes) -> tuple[Positions, Positions, int, int]:
     """The whole records' starts and stops, the bytes that they take, and what ended the search."""
-    starts, stops = np.empty(1024, np.int64), np.empty(1024, np.int64)
-    count = at = 0
-    outcome = WHOLE
+    # Only the pages that are filled take any memory.
+    bounds = np.empty(len(data) // (HEADER_BYTES + FOOTER_BYTES) + 1, np.int64)
+    count, outcome = _find_bounds(data, bounds)
+    starts, stops = bounds[:count] + HEADER_BYTES, bounds[1 : count + 1] - FOOTER_BYTES
+    return starts, stops, int(bounds[count]), outcome
+
+
+@compiled_in_place
+def _find_bounds(data: Bytes, bounds: Positions) -> tuple[int, int]:
+    count = at = bounds[0] = 0
     while at + HEADER_BYTES <= len(data):
         if _checksum(data, at, at + 8) != load32(data, at + 8):
-            outcome = BAD_LENGTH
-            break
+            return count, BAD_LENGTH
         length = load32(data, at)
         if length > MAX_RECORD_BYTES or load32(data, at + 4):
-            outcome = TOO_LONG
+            return count, TOO_LONG
+        size = HEADER_BYTES + length + FOOTER_BYTES
+        if at + size > len(data):
             break
-        if at + HEADER_BYTES + length + FOOTER_BYTES > len(data):
-            break
-        if count == len(starts):
-            starts, stops = doubled(starts), doubled(stops)
-        starts[count], stops[count] = at + HEADER_BYTES, at + HEADER_BYTES + length
-        at = stops[count] + FOOTER_BYTES
+        # The processor cannot foresee hops of uneven length, and would wait for memory at each.
+        for passed in range(at, at + min(size, _BYTES_AHEAD), _CACHE_LINE):
+            prefetch(data, passed + _BYTES_AHEAD)
         count += 1
-    return starts[:count], stops[:count], at, outcome
+        at = bounds[count] = at + size
+    return count, WHOLE
 
 
 @compiled_in_place
