@@ -69,12 +69,18 @@ def samples_in_steps(rows: int, *profiler_options: str) -> tuple[int, int]:
     return counts[0], counts[1]
 
 
-def lock_share(case: str) -> Comparison:
+def lock_shares() -> tuple[float, float]:
+    """In percent, before the commit and in it."""
     (held, committing), (busy, _) = samples_in_steps(ROWS, "--gil"), samples_in_steps(ROWS)
     start_up = samples_in_steps(SMALL, "--gil")[0]
-    held, busy = held - start_up, busy - start_up
-    note = f"the commit holds it for {100 * committing / busy:.1f}% more"
-    return Comparison(case, 100 * held / busy, {}, "%", note)
+    return 100 * (held - start_up) / (busy - start_up), 100 * committing / (busy - start_up)
+
+
+def lock_share(case: str) -> Comparison:
+    """The median of five, since each is a small difference between two samplings."""
+    (least, _), _, (share, committing), _, (most, _) = sorted(lock_shares() for _ in range(5))
+    note = f"from {least:.1f}% to {most:.1f}% in five tries; the commit adds {committing:.1f}%"
+    return Comparison(case, share, {}, "%", note)
 
 
 def memory_per_worker(case: str) -> Comparison:
