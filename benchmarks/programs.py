@@ -27,6 +27,10 @@ def python(*arguments: object, launcher: tuple[str, ...] = ()) -> Usage:
         shutil.rmtree(OUTPUT, ignore_errors=True)
         OUTPUT.mkdir(parents=True)
         runs.append(run_command(*launcher, sys.executable, *arguments))
+    return best(runs)
+
+
+def best(runs: list[Usage]) -> Usage:
     return Usage(
         *(min(getattr(run, name) for run in runs) for name in ("wall", "cpu", "peak_bytes"))
     )

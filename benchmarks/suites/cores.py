@@ -63,8 +63,8 @@ def samples_in_steps(rows: int, *profiler_options: str) -> tuple[int, int]:
     run = subprocess.run([*map(str, command)], capture_output=True, text=True)
     assert (OUTPUT / "ours/_SUCCESS").exists()  # py-spy's own code says little of the job.
     counts = [int(re.findall(r"Errors: (\d+)", run.stdout)[0]), 0]
-    for line in (OUTPUT / "stacks").read_text().splitlines():
-        stack, count = line.rsplit(" ", 1)
+    # A name that was read as it changed may hold anything, even a line break.
+    for stack, count in re.findall(r"(?ms)(.*?) (\d+)$", (OUTPUT / "stacks").read_text()):
         counts["commit (" in stack] += int(count) * ("process_bundle" in stack)
     return counts[0], counts[1]
 

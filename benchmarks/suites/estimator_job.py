@@ -6,7 +6,7 @@ Of the DNNClassifier, scorebeam writes all seven outputs; the peers write the ke
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,7 +14,19 @@ import numpy as np
 
 from benchmarks import data
 from benchmarks.measure import Comparison, Usage, best_seconds, figure
-from benchmarks.programs import OUTPUT, SIZES, by_wall_time, peer, python, score, steady_rate
+from benchmarks.programs import (
+    OUTPUT,
+    SIZES,
+    SMALL,
+    best,
+    by_wall_time,
+    peer,
+    python,
+    score,
+    steady_rate,
+)
+
+_TURNS = 3
 
 
 class Race(NamedTuple):
@@ -35,13 +47,27 @@ class Race(NamedTuple):
         return peer(self.program, self.export(), data.customer_rows(self.format, rows))
 
     def steady(self, case: str, clock: str) -> Comparison:
-        peers = {self.peer_name: steady_rate(self.theirs, self.peer_rows, clock)}
+        ours, theirs = _taking_turns(self)
+        peers = {self.peer_name: steady_rate(theirs.get, self.peer_rows, clock)}
         unit = "rows/CPU s" if clock == "cpu" else "rows/s"
-        return Comparison(case, steady_rate(self.ours, self.rows, clock), peers, unit)
+        return Comparison(case, steady_rate(ours.get, self.rows, clock), peers, unit)
 
     def whole(self, case: str, rows: int, interface: str) -> Comparison:
         ours = self.ours(rows, interface)
         return by_wall_time(case, rows, ours, {self.peer_name: self.theirs(rows)})
+
+
+@cache
+def _taking_turns(race: Race) -> list[dict[int, Usage]]:
+    """Each side's best by rows. Start-up is half of a job, so one slow minute would skew a rate."""
+    sides = [(race.ours, race.rows), (race.theirs, race.peer_rows)]
+    runs = [{SMALL: [], rows: []} for _, rows in sides]
+    for _ in range(_TURNS):
+        python.cache_clear()
+        for (run, _), by_rows in zip(sides, runs, strict=True):
+            for rows, usages in by_rows.items():
+                usages.append(run(rows))
+    return [{rows: best(usages) for rows, usages in by_rows.items()} for by_rows in runs]
 
 
 def with_floor(result: Comparison, rows: int = 32_768) -> Comparison:
