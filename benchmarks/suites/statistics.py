@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 
 from benchmarks import data
 from benchmarks.measure import WORK, Comparison, Usage, run_command
+from benchmarks.programs import best
 
 _IMPORTS = """
 from scorebeam.pipeline.lifecycle import startup
@@ -43,8 +44,4 @@ def _time_both(rows: int) -> tuple[Usage, Usage]:
         options = ["--output", output, "--baseline", baseline]
         usages[program].append(run_command(sys.executable, "-c", program, *job, *options))
         assert (output / "_report.html").exists() == (program == _WITH)
-    ours, bare = (
-        Usage(min(u.wall for u in runs), min(u.cpu for u in runs), max(u.peak_bytes for u in runs))
-        for runs in usages.values()
-    )
-    return ours, bare
+    return best(usages[_WITH]), best(usages[_WITHOUT])

@@ -108,7 +108,7 @@ def last_bytes(data: Bytes, stops: Positions) -> Bytes:
 def _count_line_ends(data: Bytes) -> int:
     count = 0
     for index in range(len(data)):
-        count += (data[index] == np.uint8(_LF)) | (data[index] == np.uint8(_CR))
+        count += _is_line_end(data[index])
     return count
 
 
